@@ -1,0 +1,28 @@
+"""The `simple-rl` program."""
+
+import logging
+import sys
+
+from simple_rl.run.errors import Error
+from simple_rl.run.signals import stop
+
+SAVES_ON_SIGNAL = ("train", "collect")
+
+
+def main() -> None:
+    # First of all, so that a signal during the slow imports is not fatal.
+    if sys.argv[1:2] and sys.argv[1] in SAVES_ON_SIGNAL:
+        stop.own_process()
+    from .commands import program
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("simple-rl: %(message)s"))
+    log = logging.getLogger("simple_rl")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        program(prog_name="simple-rl")
+    except (Error, OSError) as error:
+        log.error("%s", error)
+        sys.exit(getattr(error, "exit_code", 1))

@@ -1,0 +1,145 @@
+"""Each command parses, calls one function, and prints. Imports wait, to keep `--help` quick."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from simple_rl.run.errors import Error
+
+Command = TypeVar("Command", bound=Callable[..., None])
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+
+config_option = click.option(
+    "--config",
+    multiple=True,
+    metavar="NAME_OR_FILE",
+    help="A preset or a gin file. Repeatable; later ones win.",
+)
+set_option = click.option(
+    "--set",
+    "bindings",
+    multiple=True,
+    metavar="'Name.param=value'",
+    help="A gin binding. Repeatable; wins over every file.",
+)
+seed_option = click.option("--seed", type=click.IntRange(min=0), help="Default: 0.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def env_option(required: bool = False) -> Callable[[Command], Command]:
+    help = "A Gymnasium id, module:Id, or file.py:factory."
+    return click.option("--env", metavar="ID", required=required, help=help)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="simple-rl-jax")
+def program() -> None:
+    """Model-based reinforcement learning that survives preemption.
+
+    Exit codes: 0 finished, 1 failed, 2 wrong usage or config, 75 stopped by a signal and saved.
+    """
+
+
+@program.command()
+@config_option
+@set_option
+@env_option()
+@seed_option
+@click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
+@click.option("--accept-changes", is_flag=True, help="Resume under changed settings.")
+def train(**options: Any) -> None:
+    """Train a policy. The same command again resumes."""
+    from simple_rl.pipeline import training
+
+    with _chatter_aside():
+        status = training.train(**options)
+    click.echo(_describe(status))
+
+
+@program.command()
+@env_option(required=True)
+@click.option("--steps", type=COUNT, required=True, help="How many real steps to record.")
+@click.option("--output-dir", type=PATH, required=True, help="Where to keep them.")
+@click.option("--policy", type=PATH, help="A policy file or a run. Default: random actions.")
+@seed_option
+@set_option
+def collect(**options: Any) -> None:
+    """Record episodes without training. The same command again resumes."""
+    from simple_rl.pipeline import training
+
+    with _chatter_aside():
+        status = training.collect(**options)
+    click.echo(_describe(status))
+
+
+@program.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH)
+@json_option
+def status(runs: tuple[Path, ...], as_json: bool) -> None:
+    """Show where each run stands. Safe beside a live run."""
+    from simple_rl.run import ledger
+    from simple_rl.run.directory import RunDirectory
+
+    exit_code = 0
+    for run in runs:
+        try:
+            found = ledger.status(RunDirectory.existing(run))
+            click.echo(json.dumps(found) if as_json else _describe(found))
+        except Error as error:
+            click.echo(f"simple-rl: {error}", err=True)
+            exit_code = error.exit_code
+    sys.exit(exit_code)
+
+
+@program.command()
+@click.argument("run_or_policy", type=PATH)
+@click.option("--episodes", type=COUNT, default=10, show_default=True)
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option("--max-steps", type=COUNT, help="The cap on an episode. Default: Eval.max_steps.")
+@click.option("--video", type=PATH, help="Record the first episode as a .gif or .webp file.")
+@env_option()
+@json_option
+def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: Any) -> None:
+    """Score a policy in the real env."""
+    from simple_rl.pipeline import scoring
+    from simple_rl.report.video import filming
+
+    with _chatter_aside(), filming(video) as on_frame:
+        result = scoring.evaluate(run_or_policy, on_frame=on_frame, **options)
+    summary = "return {mean_return:.2f} ± {std_return:.2f} over {episodes} episodes"
+    click.echo(json.dumps(result) if as_json else summary.format(**result, **options))
+
+
+@program.command()
+@click.argument("name", required=False)
+def configs(name: str | None) -> None:
+    """List the presets, or print a preset or file with every value resolved."""
+    from simple_rl.run import config
+
+    if name is None:
+        for preset, path in config.presets().items():
+            summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+            click.echo(f"{preset:<21}{summary}")
+    else:
+        from simple_rl.pipeline.settings import resolve
+
+        click.echo(resolve(config.read([name])).text, nl=False)
+
+
+@contextmanager
+def _chatter_aside() -> Iterator[None]:
+    """Standard output is for results, whatever an env may print."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def _describe(status: dict[str, Any]) -> str:
+    line = "{run}: {state}, epoch {epoch}/{n_epochs}, {real_steps} real steps".format(**status)
+    score = status["eval_return"]
+    return line if score is None else f"{line}, evaluation return {score:.2f}"

@@ -1,0 +1,1 @@
+"""The presets, as gin files."""

@@ -1,0 +1,1 @@
+"""Policies and the learners that improve them. To a learner, an env is two pure functions."""

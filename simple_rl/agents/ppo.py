@@ -1,0 +1,73 @@
+"""Proximal policy optimisation."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from simple_rl.agents import returns
+from simple_rl.agents.learner import Agent, Clock, Learner, descend, minibatch_task
+from simple_rl.agents.policy import Policy
+from simple_rl.agents.rollouts import Rollout
+from simple_rl.data.batches import History
+from simple_rl.run.binding import part
+from simple_rl.run.kinds import Depth, Positive, Share, Weight
+from simple_rl.training.tasks import Optimizer, Scalars, Terms
+
+
+class Examples(NamedTuple):
+    histories: History
+    actions: Float[Array, "*batch action"]
+    log_probabilities: Float[Array, "*batch"]
+    advantages: Float[Array, "*batch"]
+    targets: Float[Array, "*batch"]
+
+
+def clipped_loss(
+    ratio: Float[Array, " batch"], advantages: Float[Array, " batch"], clip: float
+) -> Float[Array, " batch"]:
+    return -jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - clip, 1 + clip) * advantages)
+
+
+@dataclass(frozen=True)
+class PPO(Learner):
+    optimizer: Optimizer = part("policy/Optimizer", Optimizer())
+    discount: Share = 0.99
+    trace_decay: Share = 0.95  # GAE's lambda.
+    clip: Positive = 0.2
+    entropy_weight: Weight = 0.003
+    value_weight: Weight = 0.5
+    passes: Depth = 2
+    minibatches: Depth = 4
+
+    def start(self, policy: Policy) -> optax.OptState:
+        return minibatch_task(self.loss, self.optimizer).start(policy)
+
+    def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
+        advantages = returns.advantages(
+            rollout.outcomes, rollout.values, rollout.next_values, self.discount, self.trace_decay
+        )
+        targets = rollout.values + advantages
+        examples = Examples(*rollout[:3], returns.standardize(advantages), targets)
+        head = agent.policy.value_head.adapted(targets)
+        agent = agent._replace(policy=dataclasses.replace(agent.policy, value_head=head))
+        task = minibatch_task(self.loss, self.optimizer)
+        agent, report = descend(task, agent, examples, clock, self.passes, self.minibatches)
+        report["explained_variance"] = returns.explained_variance(rollout.values, targets)
+        return agent, report
+
+    def loss(self, policy: Policy, batch: Examples, keys: PRNGKeyArray) -> Terms:
+        actions, features = policy(batch.histories)
+        log_ratio = actions.log_probability(batch.actions) - batch.log_probabilities
+        ratio = jnp.exp(jnp.minimum(log_ratio, 20))
+        value_loss, entropy = policy.value_head.loss(features, batch.targets), actions.entropy()
+        loss = clipped_loss(ratio, batch.advantages, self.clip)
+        return {
+            "loss": loss + self.value_weight * value_loss - self.entropy_weight * entropy,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "kl": ratio - 1 - log_ratio,
+        }

@@ -1,0 +1,1 @@
+"""Real experience: on disk, from elsewhere, and as batches on the device."""

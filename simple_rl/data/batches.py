@@ -1,0 +1,103 @@
+"""Real steps as arrays of a fixed size, and the windows that compiled code draws from them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+
+class History(NamedTuple):
+    """The latest observations, and the actions between them.
+
+    Before an episode's start, its first observation repeats and the actions are blank.
+    """
+
+    observations: Shaped[Array, "batch frames *observation"]
+    actions: Float[Array, "batch frames-1 action"]
+
+    def then(
+        self, action: Float[Array, "batch action"], observation: Shaped[Array, "batch *observation"]
+    ) -> "History":
+        return History(
+            jnp.concatenate([self.observations, observation[:, None]], axis=1)[:, 1:],
+            jnp.concatenate([self.actions, action[:, None]], axis=1)[:, 1:],
+        )
+
+    def latest(self, frames: int) -> "History":
+        skip = self.observations.shape[1] - frames
+        return History(self.observations[:, skip:], self.actions[:, skip:])
+
+
+class Batch(NamedTuple):
+    """A history, and the steps that followed it. No window joins two episodes."""
+
+    history: History
+    actions: Float[Array, "batch steps action"]
+    observations: Shaped[Array, "batch steps *observation"]  # After each action.
+    rewards: Float[Array, "batch steps"]
+    terminated: Bool[Array, "batch steps"]
+    mask: Bool[Array, "batch steps"]  # False past the episode's end, or across the held-out line.
+    age: Int[Array, " batch"]  # Steps since the episode began, at the end of the history.
+
+
+class Pool(NamedTuple):
+    """Rows to draw from: those of the initial episodes first, then the run's own."""
+
+    rows: Int[Array, " capacity"]
+    count: Int[Array, ""]
+    initial_count: Int[Array, ""]
+    initial_share: Float[Array, ""]
+
+    def draw(self, key: PRNGKeyArray, size: int) -> Int[Array, " size"]:
+        side, place = jax.random.uniform(key, (2, size))
+        initial = side < self.initial_share
+        first = jnp.where(initial, 0, self.initial_count)
+        end = jnp.where(initial, self.initial_count, self.count)
+        index = first + (place * (end - first)).astype(jnp.int32)
+        return self.rows[jnp.minimum(index, end - 1)]
+
+
+class Table(NamedTuple):
+    """A row for each observation. That of an episode's last one has a blank action."""
+
+    observations: Shaped[Array, "capacity *observation"]
+    actions: Float[Array, "capacity action"]
+    rewards: Float[Array, " capacity"]
+    terminated: Bool[Array, " capacity"]
+    age: Int[Array, " capacity"]
+    remaining: Int[Array, " capacity"]  # Steps until the episode ends.
+    held_out: Bool[Array, " capacity"]
+
+    def history(self, rows: Int[Array, " batch"], frames: int) -> History:
+        back = jnp.arange(frames - 1, -1, -1)[None]
+        age = self.age[rows][:, None]
+        last = (rows + self.remaining[rows])[:, None]
+        return History(
+            self.observations[rows[:, None] - jnp.minimum(back, age)],
+            self.actions[jnp.where(back <= age, rows[:, None] - back, last)[:, :-1]],
+        )
+
+    def batch(self, rows: Int[Array, " batch"], frames: int, steps: int = 1) -> Batch:
+        ahead = jnp.arange(steps)[None]
+        remaining = self.remaining[rows][:, None]
+        at = rows[:, None] + jnp.minimum(ahead, remaining - 1)
+        return Batch(
+            history=self.history(rows, frames),
+            actions=self.actions[at],
+            observations=self.observations[at + 1],
+            rewards=self.rewards[at],
+            terminated=self.terminated[at],
+            mask=(ahead < remaining) & (self.held_out[at] == self.held_out[rows][:, None]),
+            age=self.age[rows],
+        )
+
+
+class Buffer(NamedTuple):
+    """All real experience. Its shapes are fixed, so a fuller one compiles nothing again."""
+
+    table: Table
+    training: Pool
+    held_out: Pool
+    beginnings: Pool
+    reward_scale: Float[Array, ""]  # Root mean square: the unit of a penalty.

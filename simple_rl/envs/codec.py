@@ -1,0 +1,247 @@
+"""Between an env's own values and the flat arrays that models and policies work on."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+from numpy.typing import NDArray
+
+from simple_rl.envs import spaces
+from simple_rl.run.archive import Arrays
+from simple_rl.run.errors import UsageError
+
+MAX_FEATURES = 50_000
+LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this means "unbounded".
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A flat value holds its real numbers first, then the index of each discrete entry's class."""
+
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    classes: tuple[int, ...] = ()
+
+    @property
+    def reals(self) -> int:
+        return len(self.low)
+
+    @property
+    def size(self) -> int:
+        return self.reals + len(self.classes)
+
+    @property
+    def features(self) -> int:
+        """The width once the classes are one-hot."""
+        return self.reals + sum(self.classes)
+
+    @property
+    def blank(self) -> NDArray[np.float32]:
+        """Stands for the action before an episode's first: zeros, and no class."""
+        return np.array([0] * self.reals + [-1] * len(self.classes), np.float32)
+
+    def uniform(self, generator: np.random.Generator) -> NDArray[np.float32]:
+        reals = generator.uniform(self.low, self.high)
+        return np.append(reals, generator.integers(np.array(self.classes, int))).astype(np.float32)
+
+
+class Layouts(NamedTuple):
+    observation: Layout
+    action: Layout
+
+
+class Field:
+    """One leaf of a space. A flat entry is `(value - offset) / scale`."""
+
+    def __init__(self, role: str, path: spaces.Path, space: spaces.Space) -> None:
+        self.path, self.space = path, space
+        self.name = "/".join(map(str, (role, *path)))
+        self.shape: tuple[int, ...] = space.shape or ()
+        self.size = math.prod(self.shape)
+        self.dtype = np.dtype(space.dtype)
+        self.whole = self.dtype.kind != "f"
+        self.discrete = not isinstance(space, gym_spaces.Box) or self.dtype.kind == "b"
+        self.low, self.high = _bounds(space)
+        low, high = self.low.astype(np.float64), self.high.astype(np.float64)
+        self.offset, self.scale = np.zeros(self.shape), np.ones(self.shape)
+        if self.discrete:
+            self.offset = low
+        elif role == "actions":
+            if not (np.abs([low, high]) < (2**53 if self.whole else LARGEST)).all():
+                raise UsageError(
+                    f"the action space {space} is unbounded; declare the range that the policy "
+                    "may use, in the env or in a gymnasium.ActionWrapper"
+                )
+            # Half a unit more gives the outermost whole numbers their fair share.
+            self.offset, self.scale = (low + high) / 2, (high - low + self.whole) / 2
+
+    def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
+        """A copy in the space's own type. The ValueError says what does not fit."""
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"{self.name} is not numeric: {value!r:.80}")
+        if array.shape != (*leading, *self.shape):
+            raise ValueError(
+                f"{self.name} has shape {array.shape}, "
+                f"but the space {self.space} needs {(*leading, *self.shape)}"
+            )
+        if array.dtype.kind == "f" and not (np.abs(array) < np.float64(LARGEST)).all():
+            worst = array[~(np.abs(array) < np.float64(LARGEST))][0]
+            raise ValueError(
+                f"{self.name} holds {worst}; values must be finite and below {LARGEST}"
+            )
+        copy = array.astype(self.dtype)
+        if self.whole and (copy != array).any():
+            raise ValueError(
+                f"{self.name} holds {array[copy != array][0]}, which is no {self.dtype}"
+            )
+        if self.discrete or self.name.startswith("actions"):
+            # Logs kept in another precision may miss a bound by a rounding error.
+            slack = 0 if self.whole else 1e-6 * (self.scale + np.abs(self.offset))
+            outside = (copy < self.low - slack) | (copy > self.high + slack)
+            if outside.any():
+                raise ValueError(f"{self.name} holds {copy[outside][0]}, outside {self.space}")
+        return copy
+
+    def encode(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """[steps, *shape] to [steps, size]."""
+        flat = (values - self.offset) / np.where(self.scale > 0, self.scale, 1)
+        return np.asarray(flat, np.float32).reshape(len(values), self.size)
+
+    def decode(self, flat: NDArray[Any]) -> Any:
+        """[size] to a member of the space."""
+        value = flat.reshape(self.shape) * self.scale + self.offset
+        value = np.clip(np.rint(value) if self.whole else value, self.low, self.high)
+        member = np.asarray(value).astype(self.dtype)
+        return member.item() if isinstance(self.space, gym_spaces.Discrete) else member
+
+    def trace(self, flat: Any) -> Any:
+        """As `decode`, for an array that JAX is tracing, and so in 32 bits."""
+        value = flat.reshape(self.shape) * np.float32(self.scale) + np.float32(self.offset)
+        return value.round().astype(np.int32) if self.whole else value
+
+
+class Codec:
+    """Actions are scaled to [-1, 1]. Observations keep their units."""
+
+    def __init__(self, space: spaces.Space, role: Literal["observations", "actions"]) -> None:
+        self.space = space
+        leaves = list(spaces.leaves(space))
+        features = sum(_features(leaf) for _, leaf in leaves)
+        if not 0 < features <= MAX_FEATURES or len(leaves) > spaces.MAX_FIELDS:
+            raise UsageError(
+                f"the {role} have {features:,} numbers and classes in {len(leaves):,} parts; "
+                f"the limits are 1 to {MAX_FEATURES:,} in at most {spaces.MAX_FIELDS:,} parts"
+            )
+        fields = [Field(role, path, leaf) for path, leaf in leaves]
+        if len({field.name for field in fields}) < len(fields):
+            raise UsageError(f"two parts of the {role} have the same name; avoid '/' in Dict keys")
+        self.fields = sorted(fields, key=lambda field: field.discrete)
+        ends = np.cumsum([field.size for field in self.fields])
+        self._places = {
+            field.path: (field, slice(end - field.size, end))
+            for field, end in zip(self.fields, ends, strict=True)
+        }
+        self.layout = _layout(self.fields, scaled=role == "actions")
+
+    def split(self, value: Any, leading: tuple[int, ...] = ()) -> Arrays:
+        """Checked copies of a value's fields, by name."""
+        arrays = {}
+        for field in self.fields:
+            part = value
+            try:
+                for key in field.path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                raise ValueError(f"{field.name} is missing") from None
+            arrays[field.name] = field.check(part, leading)
+        return arrays
+
+    def encode(self, arrays: Arrays) -> NDArray[Any]:
+        """Fields of [steps, ...] to [steps, size]."""
+        return np.concatenate([field.encode(arrays[field.name]) for field in self.fields], axis=1)
+
+    def encode_one(self, arrays: Arrays) -> NDArray[Any]:
+        flat: NDArray[Any] = self.encode({name: array[None] for name, array in arrays.items()})[0]
+        return flat
+
+    def decode(self, flat: NDArray[Any]) -> Any:
+        """[size] to a member of the space."""
+        parts = {path: field.decode(flat[at]) for path, (field, at) in self._places.items()}
+        return spaces.assemble(self.space, parts.__getitem__)
+
+    def trace(self, flat: Any) -> Any:
+        """[size] to the env's own nesting and units, inside a compiled function."""
+        parts = {path: field.trace(flat[at]) for path, (field, at) in self._places.items()}
+        return spaces.assemble(self.space, parts.__getitem__)
+
+    def labels(self) -> list[str]:
+        """A name for each entry of the flat array."""
+        return [
+            field.name + (str(list(index)) if index else "")
+            for field in self.fields
+            for index in np.ndindex(field.shape)
+        ]
+
+
+class Codecs(NamedTuple):
+    observation: Codec
+    action: Codec
+
+    @classmethod
+    def of(cls, observation_space: spaces.Space, action_space: spaces.Space) -> "Codecs":
+        return cls(Codec(observation_space, "observations"), Codec(action_space, "actions"))
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Codecs":
+        return cls.of(spaces.from_json(record["observation"]), spaces.from_json(record["action"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {role: spaces.to_json(codec.space) for role, codec in self._asdict().items()}
+
+    @property
+    def layouts(self) -> Layouts:
+        return Layouts(self.observation.layout, self.action.layout)
+
+    def check_same(self, other: "Codecs", whose: str) -> None:
+        for role, ours, theirs in zip(self._fields, self, other, strict=True):
+            if spaces.to_json(ours.space) != spaces.to_json(theirs.space):
+                raise UsageError(
+                    f"the env's {role} space is {ours.space}, but that of {whose} is {theirs.space}"
+                )
+
+
+def _bounds(space: spaces.Space) -> tuple[NDArray[Any], NDArray[Any]]:
+    match space:
+        case gym_spaces.Box() if space.dtype != bool:
+            return space.low, space.high
+        case gym_spaces.Discrete():
+            return np.array(int(space.start)), np.array(int(space.start) + int(space.n) - 1)
+        case gym_spaces.MultiDiscrete():
+            return space.start.astype(int), space.start.astype(int) + space.nvec.astype(int) - 1
+    return np.zeros(space.shape or (), int), np.ones(space.shape or (), int)
+
+
+def _features(space: spaces.Space) -> int:
+    if isinstance(space, gym_spaces.Box) and space.dtype != bool:
+        return math.prod(space.shape)
+    low, high = _bounds(space)
+    return int((high - low + 1).sum())
+
+
+def _layout(fields: list[Field], scaled: bool) -> Layout:
+    low: list[float] = []
+    high: list[float] = []
+    classes: list[int] = []
+    for field in fields:
+        if field.discrete:
+            classes += np.ravel(field.high - field.low + 1).tolist()
+        elif scaled:
+            low += [-1.0] * field.size
+            high += [1.0] * field.size
+        else:
+            low += [x if x > -LARGEST else -math.inf for x in field.low.ravel().tolist()]
+            high += [x if x < LARGEST else math.inf for x in field.high.ravel().tolist()]
+    return Layout(tuple(low), tuple(high), tuple(classes))

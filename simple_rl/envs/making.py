@@ -1,0 +1,141 @@
+"""Finds and makes the real env."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from simple_rl.run.errors import Error, UsageError, missing_extra, suggestion
+
+GymEnv = gymnasium.Env[Any, Any]
+Factory = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Env:
+    """The real env. Its `id` is a Gymnasium id, `module:Id` or `file.py:factory`."""
+
+    id: str | None = None  # None where Python hands over a factory.
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    legacy_gym: bool = False
+    repeatable: bool = True
+
+
+class EnvError(Error):
+    """The env raised, or returned something that cannot be right."""
+
+
+def names_code(env_id: str) -> bool:
+    return ":" in env_id
+
+
+def anchored(env_id: str, folder: Path) -> str:
+    """With its file's full path, so that a run resumes from any working directory."""
+    file, _, name = env_id.rpartition(":")
+    if not file.endswith(".py"):
+        return env_id
+    path = Path(file).expanduser()
+    return f"{(folder / path if (folder / path).exists() else path).resolve()}:{name}"
+
+
+def maker(settings: Env, factory: Factory | None = None, **extra: Any) -> Callable[[], GymEnv]:
+    """A function that makes the env, in this process or in a worker."""
+    source: Any = factory
+    if factory is None and not settings.legacy_gym:
+        # A worker has not run the script that registered the id, so it gets the whole entry.
+        source = gymnasium.registry.get(settings.id or "")
+    return functools.partial(_make, settings, source, {**settings.kwargs, **extra})
+
+
+def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
+    try:
+        if callable(source):
+            return _modern(source(**kwargs))
+        if settings.id is None:
+            raise UsageError("no env is named: give --env, or set Env.id")
+        module, _, name = settings.id.rpartition(":")
+        if module.endswith(".py"):
+            return _modern(_factory_in(Path(module), name)(**kwargs))
+        if module:
+            _import(module)
+        if settings.legacy_gym:
+            return _modern(_make_legacy(name, kwargs))
+        return gymnasium.make(source or _registered(name), disable_env_checker=True, **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        if "mujoco" in str(error).lower():
+            raise missing_extra(f"the env {settings.id}", "mujoco") from error
+        raise UsageError(f"the env {settings.id} lacks a package: {error}") from error
+    except Error:
+        raise
+    except Exception as error:
+        if isinstance(error, TypeError) and any(repr(key) in str(error) for key in kwargs):
+            raise UsageError(f"the env does not take these Env.kwargs: {error}") from error
+        raise EnvError(f"making the env failed:\n{traceback.format_exc().rstrip()}") from error
+
+
+def _registered(name: str) -> str:
+    known = gymnasium.registry
+    if name not in known and not any(each.startswith(f"{name}-v") for each in known):
+        raise UsageError(f"no env is registered as {name!r}{suggestion(name, known)}")
+    return name
+
+
+def _import(module: str) -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"cannot import the env's module {module}: {error}") from error
+
+
+def _factory_in(path: Path, name: str) -> Factory:
+    if not path.is_file():
+        raise UsageError(f"the env's file {path} does not exist")
+    module = _load(path.resolve(), path.stat().st_mtime_ns)
+    factory: Factory | None = getattr(module, name, None)
+    if not callable(factory):
+        hint = suggestion(name, vars(module))
+        raise UsageError(f"{path} has no function or class named {name}{hint}")
+    return factory
+
+
+@functools.cache
+def _load(path: Path, modified: int) -> Any:
+    """Runs the file once for each version of it, with its neighbours importable."""
+    specification = importlib.util.spec_from_file_location(f"simple_rl_env_{path.stem}", path)
+    assert specification is not None and specification.loader is not None
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    specification.loader.exec_module(module)
+    return module
+
+
+def _make_legacy(name: str, kwargs: dict[str, Any]) -> Any:
+    try:
+        import gym
+    except ImportError as error:
+        raise missing_extra("Env.legacy_gym", "gym") from error
+    from simple_rl.envs import legacy
+
+    if name not in gym.envs.registry:
+        raise UsageError(f"gym has no env {name!r}{suggestion(name, gym.envs.registry)}")
+    return legacy.make(gym.envs.registry[name], kwargs)
+
+
+def _modern(env: Any) -> GymEnv:
+    if isinstance(env, gymnasium.Env):
+        return env
+    if "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env):
+        from simple_rl.envs import legacy
+
+        return legacy.LegacyEnv(env)
+    raise UsageError(f"the env's factory returned {env!r:.80}, which is no gymnasium.Env")

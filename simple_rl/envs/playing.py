@@ -1,0 +1,87 @@
+"""Plays one episode in a real env, and checks all that the env returns."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simple_rl.envs.codec import LARGEST, Codecs, Layout
+from simple_rl.envs.making import EnvError
+from simple_rl.run import seeds
+from simple_rl.run.archive import Arrays
+from simple_rl.run.signals import stop
+
+Choose = Callable[[NDArray[Any]], NDArray[Any]]  # A flat observation in, a flat action out.
+Player = Callable[[int], Choose]  # Begins an episode, given a seed.
+
+
+class Steppable(Protocol):
+    def reset(self, *, seed: int) -> tuple[Any, Any]: ...
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]: ...
+    def close(self) -> None: ...
+
+
+class Step(NamedTuple):
+    observation: Arrays
+    action: Arrays
+    reward: float
+    next_observation: Arrays
+    terminated: bool
+    truncated: bool  # By the env itself, as at its time limit.
+
+
+def random_player(actions: Layout) -> Player:
+    def begin(seed: int) -> Choose:
+        generator = np.random.default_rng(seed)
+        return lambda _: actions.uniform(generator)
+
+    return begin
+
+
+def play(
+    env: Steppable, codecs: Codecs, player: Player, seed: int, limit: int, name: str
+) -> Iterator[Step]:
+    """Up to `limit` steps. `name` tells the user which episode it was if the env fails."""
+    stop.check()
+    choose = player(seeds.derive(seed, "actions"))
+    with _blamed(f"{name}, at its reset"):
+        value = env.reset(seed=seed)[0]
+    observation = _checked(codecs, value, 0, f"{name}, at its reset")
+    for index in range(limit):
+        stop.check()
+        where = f"{name}, step {index}"
+        action = codecs.action.decode(choose(codecs.observation.encode_one(observation)))
+        recorded = codecs.action.split(action)  # Before the env can change it in place.
+        with _blamed(where):
+            value, reward, terminated, truncated, _ = env.step(action)
+            reward = float(np.asarray(reward).item())
+            terminated, truncated = bool(terminated), bool(truncated)
+        following = _checked(codecs, value, reward, where)
+        yield Step(observation, recorded, reward, following, terminated, truncated)
+        if terminated or truncated:
+            return
+        observation = following
+
+
+def _checked(codecs: Codecs, observation: Any, reward: float, where: str) -> Arrays:
+    try:
+        if not math.fabs(reward) < LARGEST:
+            raise ValueError(f"the reward is {reward}")
+        return codecs.observation.split(observation)
+    except ValueError as error:
+        raise EnvError(f"the env returned a bad value in {where}: {error}") from error
+
+
+@contextmanager
+def _blamed(where: str) -> Iterator[None]:
+    try:
+        yield
+    except EnvError as error:  # From a worker, with the traceback from there.
+        raise EnvError(f"the env failed in {where}:\n{error}") from error
+    except Exception as error:
+        stop.check()  # A simulator may die of the very signal that asks us to stop.
+        raise EnvError(f"the env failed in {where}:\n{traceback.format_exc().rstrip()}") from error

@@ -1,0 +1,90 @@
+"""Gymnasium spaces as JSON, and as a flat list of fields."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from simple_rl.run.errors import UsageError
+
+MAX_NESTING = 16
+MAX_FIELDS = 1_000
+
+Space = spaces.Space[Any]
+Path = tuple[Any, ...]
+LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    if len(path) > MAX_NESTING:
+        raise UsageError(f"a space nests deeper than the limit of {MAX_NESTING} levels")
+    if isinstance(space, spaces.Dict):
+        # By name, so that the order in which an env lists its parts does not matter.
+        for key in sorted(space.spaces, key=str):
+            yield from leaves(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from leaves(part, (*path, index))
+    elif isinstance(space, LEAVES):
+        yield path, space
+    else:
+        raise UsageError(
+            f"the space {space} is not supported; wrap the env so that it uses Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or in a Dict or Tuple"
+        )
+
+
+def assemble(space: Space, leaf_at: Callable[[Path], Any], path: Path = ()) -> Any:
+    """A value with the nesting of `space`."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(part, leaf_at, (*path, key)) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(part, leaf_at, (*path, i)) for i, part in enumerate(space.spaces))
+    return leaf_at(path)
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    match space:
+        case spaces.Dict():
+            keys = sorted(space.spaces, key=str)
+            return {"type": "Dict", "parts": [[key, to_json(space[key])] for key in keys]}
+        case spaces.Tuple():
+            return {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
+        case spaces.Box():
+            details = {"low": _bound(space.low), "high": _bound(space.high)}
+        case spaces.Discrete():
+            details = {"n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            details = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        case _:
+            details = {}
+    kind = next(kind for kind in LEAVES if isinstance(space, kind)).__name__
+    shape = [int(size) for size in space.shape or ()]
+    return {"type": kind, "shape": shape, "dtype": str(space.dtype), **details}
+
+
+def from_json(record: dict[str, Any]) -> Space:
+    match record["type"]:
+        case "Dict":
+            return spaces.Dict([(key, from_json(part)) for key, part in record["parts"]])
+        case "Tuple":
+            return spaces.Tuple(map(from_json, record["parts"]))
+        case "Box":
+            shape, dtype = tuple(record["shape"]), record["dtype"]
+            low, high = (np.array(record[end], dtype) for end in ("low", "high"))
+            low, high = (np.resize(end, shape) for end in (low, high))
+            return spaces.Box(low, high, shape, dtype)
+        case "Discrete":
+            return spaces.Discrete(record["n"], start=record["start"], dtype=record["dtype"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(record["nvec"], record["dtype"], start=record["start"])
+    return spaces.MultiBinary(record["shape"])
+
+
+def _bound(bound: Any) -> Any:
+    """One value where all are alike, and infinity as text, which JSON lacks."""
+    values = bound.ravel()
+    values = values[:1] if (values == values[:1]).all() else values
+    return [str(value) if math.isinf(value) else value for value in values.tolist()]

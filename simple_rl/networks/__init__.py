@@ -1,0 +1,1 @@
+"""Building blocks for both world models and policies."""

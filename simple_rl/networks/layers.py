@@ -1,0 +1,147 @@
+"""Dense layers and normalisers. NumPy draws their first weights, which compiles nothing."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from simple_rl.data.batches import History
+from simple_rl.data.replay import Summary
+from simple_rl.envs.codec import Layout, Layouts
+from simple_rl.training.tasks import Frozen
+
+Generator = np.random.Generator
+Activation = Callable[[Array], Array]
+
+
+def parameter(values: Any) -> Array:
+    """A host array, which moves to the device with its first use."""
+    array: Any = np.asarray(values, np.float32)
+    return array  # type: ignore[no-any-return]
+
+
+class Linear(eqx.Module):
+    """With `members`, a stack of layers: [members, batch, inputs] to [members, batch, outputs]."""
+
+    weight: Float[Array, "*members inputs outputs"]
+    bias: Float[Array, "*members outputs"]
+
+    @classmethod
+    def create(
+        cls,
+        generator: Generator,
+        inputs: int,
+        outputs: int,
+        gain: float = 1.0,
+        members: tuple[int, ...] = (),
+    ) -> "Linear":
+        weight = generator.normal(0, gain / np.sqrt(max(inputs, 1)), (*members, inputs, outputs))
+        return cls(parameter(weight), parameter(np.zeros((*members, outputs))))
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        bias = self.bias[:, None] if self.weight.ndim == 3 else self.bias
+        return x @ self.weight.astype(x.dtype) + bias.astype(x.dtype)
+
+
+class MLP(eqx.Module):
+    """Hidden layers only: the activation follows each."""
+
+    layers: tuple[Linear, ...]
+    activation: Activation = eqx.field(static=True)
+
+    @classmethod
+    def create(
+        cls,
+        generator: Generator,
+        widths: Sequence[int],
+        activation: Activation,
+        members: tuple[int, ...] = (),
+    ) -> "MLP":
+        pairs = itertools.pairwise(widths)
+        return cls(
+            tuple(Linear.create(generator, *pair, 1.0, members) for pair in pairs), activation
+        )
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        for layer in self.layers:
+            x = self.activation(layer(x))
+        return x
+
+
+class Normalizer(Frozen):
+    """An entry that never varied has a scale of zero: it reads as 0, and comes back as itself."""
+
+    mean: Float[Array, " size"]
+    scale: Float[Array, " size"]
+    inverse: Float[Array, " size"]
+
+    @classmethod
+    def identity(cls, size: int) -> "Normalizer":
+        return cls(parameter(np.zeros(size)), parameter(np.ones(size)), parameter(np.ones(size)))
+
+    @classmethod
+    def of(cls, summary: Summary) -> "Normalizer":
+        # Below this, what varies is float32's rounding.
+        varies = summary.deviation > np.maximum(2e-7 * np.abs(summary.mean), 1e-30)
+        scale = np.where(varies, summary.deviation, 0)
+        inverse = varies / np.where(varies, scale, 1)
+        return cls(parameter(summary.mean), parameter(scale), parameter(inverse))
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        return (x - self.mean) * self.inverse
+
+    def restore(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        return x * self.scale + self.mean
+
+
+def features(
+    layout: Layout, flat: Float[Array, "*batch size"], normalizer: Normalizer | None = None
+) -> Float[Array, "*batch features"]:
+    """Real entries, normalised, then a one-hot code for each discrete entry."""
+    reals = flat[..., : layout.reals]
+    if normalizer is not None:
+        reals = jnp.clip(normalizer(reals), -20, 20)
+    if not layout.classes:
+        return reals
+    entry = layout.reals + np.repeat(np.arange(len(layout.classes)), layout.classes)
+    classes = np.concatenate([np.arange(count) for count in layout.classes])
+    return jnp.concatenate([reals, (flat[..., entry] == classes).astype(reals.dtype)], axis=-1)
+
+
+def history_features(
+    layouts: Layouts, history: History, normalizer: Normalizer
+) -> Float[Array, "batch width"]:
+    parts = (
+        features(layouts.observation, history.observations, normalizer),
+        features(layouts.action, history.actions),
+    )
+    return jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=-1)
+
+
+def history_width(layouts: Layouts, frames: int) -> int:
+    return frames * layouts.observation.features + (frames - 1) * layouts.action.features
+
+
+def by_entry(
+    layout: Layout, logits: Float[Array, "*batch classes"]
+) -> Float[Array, "*batch entries most"]:
+    """A row of logits for each discrete entry, padded with classes that are never chosen."""
+    counts = np.array(layout.classes, int)
+    most = counts.max(initial=1)
+    if (counts == most).all():
+        return logits.reshape(*logits.shape[:-1], len(counts), most)
+    exists = np.arange(most) < counts[:, None]
+    index = (np.cumsum(counts) - counts)[:, None] + np.arange(most) * exists
+    return jnp.where(exists, logits[..., index], -1e30)
+
+
+def log_likelihood(
+    logits: Float[Array, "*batch classes"], chosen: Float[Array, "*batch"]
+) -> Float[Array, "*batch"]:
+    is_chosen = chosen[..., None] == jnp.arange(logits.shape[-1])
+    return jnp.where(is_chosen, jax.nn.log_softmax(logits), 0).sum(-1)

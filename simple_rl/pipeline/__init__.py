@@ -1,0 +1,1 @@
+"""The epoch driver and its modes."""

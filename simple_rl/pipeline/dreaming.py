@@ -1,0 +1,81 @@
+"""Joins a policy and a world model, which know nothing of each other. All of it is pure."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from simple_rl.agents.policy import Policy
+from simple_rl.agents.rollouts import Rollout, roll_out
+from simple_rl.data.batches import Buffer, History
+from simple_rl.envs.codec import Codecs
+from simple_rl.pipeline.settings import SimPLe
+from simple_rl.training import devices
+from simple_rl.world.model import WorldModel
+from simple_rl.world.simulator import Dream, Rules, Simulator, restart
+
+OFFLINE_PENALTY = 1.0
+WHOLE_EPISODES = 20
+
+
+def simulator(settings: SimPLe, codecs: Codecs, model: WorldModel, buffer: Buffer) -> Simulator:
+    assert settings.model is not None
+    rules = Rules(codecs, settings.reward_fn, settings.done_fn)
+    return Simulator(model, buffer, rules, settings.model.history, settings.policy.frames)
+
+
+def dream(
+    settings: SimPLe,
+    codecs: Codecs,
+    model: WorldModel,
+    buffer: Buffer,
+    policy: Policy,
+    key: PRNGKeyArray,
+) -> Rollout:
+    """The short dreams that one iteration learns from."""
+    world, dreams = simulator(settings, codecs, model, buffer), settings.dreams
+    penalty = dreams.penalty
+    if penalty is None:
+        penalty = 0.0 if settings.real_steps_per_epoch else OFFLINE_PENALTY
+
+    def reset(key: PRNGKeyArray) -> tuple[Dream, History]:
+        state = world.reset(key, dreams.count, dreams.from_beginnings)
+        return state, state.history
+
+    def step(state: Dream, action: Array, key: PRNGKeyArray) -> tuple[Dream, History, Array, Array]:
+        step_key, reset_key = jax.random.split(key)
+        state, (_, reward, terminated, info) = world.step(state, action, step_key)
+        if penalty and "disagreement" in info:
+            reward -= penalty * buffer.reward_scale * info["disagreement"]
+        state = restart(terminated, reset(reset_key)[0], state)
+        return state, state.history, reward, terminated
+
+    return roll_out(reset, step, policy, settings.learner.sampling, dreams.horizon, key)
+
+
+def whole_episodes(
+    settings: SimPLe,
+    codecs: Codecs,
+    model: WorldModel,
+    buffer: Buffer,
+    policy: Policy,
+    seed: Int[Array, ""],
+    length: Int[Array, ""],
+) -> Float[Array, ""]:
+    """The mean return that the model expects of the next collection."""
+    world = simulator(settings, codecs, model, buffer)
+
+    def step(carry: Any) -> Any:
+        number, state, going, total = carry
+        action_key, step_key = jax.random.split(devices.key_at(seed, number))
+        actions, _ = policy(state.history)
+        action = actions.clip(actions.sample(action_key, settings.collection_sampling))
+        state, prediction = world.step(state, action, step_key)
+        total += jnp.where(going, prediction.reward, 0)
+        return number + 1, state, going & ~prediction.terminated, total
+
+    state = world.reset(devices.key_at(seed), WHOLE_EPISODES, from_beginnings=1.0)
+    first = 1, state, jnp.ones(WHOLE_EPISODES, bool), jnp.zeros(WHOLE_EPISODES)
+    totals = jax.lax.while_loop(lambda x: (x[0] <= length) & x[2].any(), step, first)[-1]
+    return jnp.mean(totals)

@@ -1,0 +1,111 @@
+"""The run on disk. A checkpoint vouches for a length of each log; the rest follows from that."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from simple_rl.agents.saved import policy_bytes
+from simple_rl.data.episodes import EpisodeStore
+from simple_rl.envs.codec import Codecs
+from simple_rl.pipeline import request
+from simple_rl.pipeline.settings import Resolved
+from simple_rl.pipeline.state import State
+from simple_rl.run import archive, files, metrics, trees
+from simple_rl.run.checkpoints import Checkpoint, Checkpoints, check_finite
+from simple_rl.run.directory import RunDirectory
+from simple_rl.run.errors import DamageError, Error, Interrupted
+from simple_rl.run.ledger import Ledger
+from simple_rl.run.restarter import RECORD, Record
+from simple_rl.run.shards import Shard
+from simple_rl.run.signals import stop
+
+
+class Journal:
+    """Making one reads and checks the whole run, and changes nothing."""
+
+    def __init__(self, directory: RunDirectory, resolved: Resolved) -> None:
+        self.directory, self._resolved = directory, resolved
+        self._checkpoints = Checkpoints(directory.checkpoints)
+        self._board: metrics.RowBoard | None = None
+        self._saved_at = time.monotonic()
+        record = Record.read(directory.checkpoints)
+        self.saved = self._checkpoints.newest(self._read_logs)
+        if self.saved is None:
+            if record.beginnings or files.size_of(directory.metrics):
+                raise DamageError(f"the checkpoints are gone from {directory.checkpoints}")
+            self._read_logs(Checkpoint(0, {}, {}))
+        elif record.local_steps(self.saved.step) != Counter(self.ledger.local_steps):
+            raise DamageError(f"{directory.checkpoints / RECORD} is missing or is another run's")
+
+    @property
+    def finished(self) -> bool:
+        return self.ledger.epoch >= self._resolved.settings.n_epochs
+
+    def restore(self, template: State) -> State:
+        return trees.from_arrays(template, self.saved.arrays) if self.saved else template
+
+    @contextmanager
+    def writing(self, codecs: Codecs) -> Iterator[None]:
+        """Drops what no checkpoint vouches for, and records the settings and any failure."""
+        directory, self._codecs = self.directory, codecs
+        with ExitStack() as stack:
+            stack.enter_context(directory.signed())
+            folders = [str(folder) for folder in self._resolved.folders]
+            manifest = {"spaces": codecs.to_json(), "import_folders": folders}
+            files.write_if_changed(directory.manifest, archive.json_bytes(manifest))
+            files.write_if_changed(directory.config, self._resolved.text.encode())
+            self._checkpoints.drop_after(self.saved.step if self.saved else 0)
+            for leftover in [directory.failure, *directory.path.rglob(f"*{files.PARTIAL}")]:
+                leftover.unlink(missing_ok=True)
+            files.cut(directory.metrics, self.ledger.metrics_size)
+            for shard in [self.evaluations, *self.store.shards]:
+                files.cut(shard.path, shard.size)
+            if self._resolved.settings.saving.tensorboard:
+                board = metrics.RowBoard(directory.board, directory.manifest.stat().st_mtime)
+                self._board = stack.enter_context(closing(board))
+                board.add_rows(self._rows)
+            try:
+                yield
+            except Exception as error:
+                if not isinstance(error, Interrupted):
+                    with suppress(Error):
+                        files.write_atomically(directory.failure, f"{error}\n".encode())
+                raise
+
+    @property
+    def due(self) -> bool:
+        waited = time.monotonic() - self._saved_at
+        return stop.requested or waited >= self._resolved.settings.saving.seconds
+
+    def save(self, state: State, row: metrics.Row | None = None) -> None:
+        """The checkpoint comes last: until it lands, a resumed run does the rest again."""
+        ledger = self.ledger
+        check_finite(row or {})
+        if row:
+            metrics.append_row(self.directory.metrics, row)
+        ledger.metrics_size = files.size_of(self.directory.metrics)
+        ledger.episode_sizes, ledger.evaluations_size = self.store.sync(), self.evaluations.sync()
+        self._checkpoints.save(sum(ledger.local_steps.values()), state, dataclasses.asdict(ledger))
+        self._saved_at, stop.unsaved_work = time.monotonic(), False
+        if row and self._board:
+            self._board.add_rows([row])
+
+    def export(self, state: State, best: bool = False) -> None:
+        settings, policy = self._resolved.settings, state.agent.policy
+        check_finite(trees.to_arrays(state))
+        env = request.portable(settings.env)
+        content = policy_bytes(
+            policy, settings.policy, self._codecs, settings.eval.temperature, env
+        )
+        files.write_if_changed(
+            self.directory.best_policy if best else self.directory.policy, content
+        )
+
+    def _read_logs(self, checkpoint: Checkpoint) -> None:
+        directory, self.ledger = self.directory, Ledger(**checkpoint.notes)
+        self._rows = metrics.read_rows(directory.metrics, self.ledger.metrics_size)
+        self.store = EpisodeStore(directory.episodes, self.ledger.episode_sizes)
+        self.evaluations = Shard(directory.evaluations, "evaluation", self.ledger.evaluations_size)
+        self.scores = [record.notes for _, record in self.evaluations.scan()]

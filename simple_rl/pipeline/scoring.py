@@ -1,0 +1,73 @@
+"""`evaluate`: scores a saved policy in the real env."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from simple_rl.agents.saved import load_policy
+from simple_rl.envs import making
+from simple_rl.envs.codec import Codecs
+from simple_rl.pipeline import real, request
+from simple_rl.pipeline.settings import Eval
+from simple_rl.run import progress, seeds
+from simple_rl.run.directory import RunDirectory
+from simple_rl.run.errors import UsageError
+
+
+def evaluate(
+    path: str | os.PathLike[str],
+    episodes: int = 10,
+    seed: int = 0,
+    env: str | None = None,
+    max_steps: int | None = None,
+    on_frame: Callable[[Any], None] | None = None,
+) -> dict[str, Any]:
+    """`on_frame` gets what the env renders during the first episode."""
+    policy = load_policy(path)
+    settings, limit = policy.env, Eval.max_steps
+    if Path(path).is_dir():
+        run = request.stored(RunDirectory.existing(path)).settings
+        settings, limit = run.env, run.eval.max_steps
+    elif settings.id and making.names_code(settings.id):
+        settings = dataclasses.replace(settings, id=None)
+    if env is not None and env != settings.id:
+        kwargs = settings.kwargs if Path(path).is_dir() else {}
+        settings = dataclasses.replace(settings, id=env, kwargs=kwargs)
+    if settings.id is None:
+        raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")
+    limit, scores = max_steps or limit, []
+    rendering = {"render_mode": "rgb_array"} if on_frame else {}
+    with closing(making.maker(settings, **rendering)()) as made:
+        codecs = Codecs.of(made.observation_space, made.action_space)
+        codecs.check_same(policy.codecs, "the policy")
+        with progress.bar("evaluate", 0, episodes) as show:
+            for number in range(episodes):
+                played = _Filmed(made, on_frame) if on_frame and number == 0 else made
+                episode_seed, name = seeds.derive(seed, "evaluate", number), f"episode {number}"
+                scores.append(real.score(played, codecs, policy.player, episode_seed, limit, name))
+                show(number + 1)
+    real.warn_of_cut(scores, limit)
+    returns = [score["return"] for score in scores]
+    return {
+        "mean_return": float(np.mean(returns)),
+        "std_return": float(np.std(returns)),
+        "returns": returns,
+        "lengths": [score["length"] for score in scores],
+    }
+
+
+class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: making.GymEnv, on_frame: Callable[[Any], None]) -> None:
+        super().__init__(env)
+        self._on_frame = on_frame
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._on_frame(self.env.render())
+        return result

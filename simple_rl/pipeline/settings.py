@@ -1,0 +1,134 @@
+"""The loop's settings, and their making from gin. `configs/base.gin` explains each."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import optax
+
+from simple_rl.agents.cloning import Cloning
+from simple_rl.agents.distributions import Sampling
+from simple_rl.agents.learner import Learner
+from simple_rl.agents.policy import PolicySettings
+from simple_rl.agents.ppo import PPO
+from simple_rl.agents.towers import ARCHITECTURES, MLPPolicy
+from simple_rl.data.replay import HeldOut
+from simple_rl.envs.making import Env
+from simple_rl.run.binding import Builder, part
+from simple_rl.run.config import Config, Reference
+from simple_rl.run.kinds import Count, Depth, Positive, Range, Share, Size, Weight
+from simple_rl.training.tasks import Optimizer
+from simple_rl.world.ensemble import Ensemble
+from simple_rl.world.model import ModelSettings
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """How the world model is trained."""
+
+    optimizer: Optimizer = part("Optimizer", Optimizer())
+    batch_size: Size = 320
+    first_steps: Count = 1000
+    steps: Count = 600
+    later_rate: Positive = 1.0
+    final_rate: Share = 0.05
+    held_out: HeldOut = part("HeldOut", HeldOut())
+    held_out_batches: Size = 4
+
+
+@dataclass(frozen=True)
+class Dreams:
+    count: Size = 120
+    horizon: Size = 32
+    iterations: Count = 30
+    multipliers: tuple[Weight, ...] = ()
+    from_beginnings: Share = 0.0
+    penalty: float | None = None
+
+
+@dataclass(frozen=True)
+class Eval:
+    episodes: Count = 10
+    every: Size | None = None
+    max_steps: Size = 10_000
+    temperature: Weight = 0.0
+    other_temperatures: tuple[Weight, ...] = ()
+
+
+@dataclass(frozen=True)
+class Saving:
+    seconds: Weight = 60.0
+    tensorboard: bool = True
+
+
+@dataclass(frozen=True)
+class SimPLe:
+    seed: Annotated[int, Range(0)] = 0
+    n_epochs: Annotated[int, Range(1, 1_000_000)] = 10
+    real_steps_per_epoch: Count = 1000
+    real_streams: Depth = 1
+    real_workers: Depth | None = None
+    temperature: Weight = 1.0
+    initial_episodes: str | None = None
+    initial_share: Share | None = None
+    initial_model: str | None = None
+    reward_fn: Callable[..., Any] | None = None
+    done_fn: Callable[..., Any] | None = None
+    model_free_epochs: Count = 0
+    learn_from_real_steps: bool = False
+    final_epoch_decay: bool = False
+    policy_from_model: bool = False
+    share_trunk: bool = False
+    recording: str | None = None  # Set by `collect`: who chose the actions.
+    model: ModelSettings | None = part("Ensemble", Ensemble())
+    policy: PolicySettings = part("MLPPolicy", MLPPolicy())
+    learner: Learner = part("PPO", PPO())
+    env: Env = part("Env", Env())
+    trainer: Trainer = part("world_model/Trainer", Trainer())
+    dreams: Dreams = part("Dreams", Dreams())
+    eval: Eval = part("Eval", Eval())
+    cloning: Cloning = part("Cloning", Cloning())
+    saving: Saving = part("Saving", Saving())
+
+    @property
+    def collection_sampling(self) -> Sampling:
+        temperature, epsilon = self.learner.sampling
+        return Sampling(temperature * self.temperature, epsilon)
+
+    def dreams_in(self, epoch: int) -> bool:
+        return self.model is not None and epoch >= self.model_free_epochs
+
+    def learns_from_real(self, epoch: int) -> bool:
+        wanted = self.learn_from_real_steps or not self.dreams_in(epoch)
+        return wanted and self.real_steps_per_epoch > 0
+
+
+CONFIGURABLES = (
+    *(SimPLe, Env, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
+    *(Ensemble, PPO, Cloning, *ARCHITECTURES.values()),
+)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    settings: SimPLe
+    values: dict[str, str]  # Every value in force, as gin text.
+    imports: list[str]
+    folders: list[Path]  # Where the imports were looked for.
+
+    @property
+    def text(self) -> str:
+        """Given to `--config`, it repeats the run."""
+        sections: dict[str, list[str]] = {"imports": [f"{line}\n" for line in self.imports]}
+        for key in sorted(self.values, key=lambda key: not key.startswith("SimPLe.")):
+            sections.setdefault(key.rpartition(".")[0], []).append(f"{key} = {self.values[key]}\n")
+        return "\n".join("".join(sorted(lines)) for lines in sections.values() if lines)
+
+
+def resolve(config: Config, folders: Iterable[Path] = ()) -> Resolved:
+    known = {"optax": optax, **{each.__name__: each for each in CONFIGURABLES}}
+    builder = Builder(config, known, folders)
+    settings = builder.build(Reference("SimPLe", call=True))
+    builder.check_all_used()
+    return Resolved(settings, builder.in_force, builder.imports, builder.folders)

@@ -1,0 +1,53 @@
+"""Animated pictures."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from simple_rl.run import files
+from simple_rl.run.errors import UsageError
+
+FORMATS = (".gif", ".webp")
+MAX_FRAMES = 1000
+FRAME_MILLISECONDS = 40
+
+
+def check_output(path: Path, suffixes: Sequence[str]) -> str:
+    """The format that the file's name asks for."""
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise UsageError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}")
+    return path.suffix.lower().removeprefix(".")
+
+
+def write_video(path: Path, frames: Sequence[Image.Image]) -> None:
+    content = io.BytesIO()
+    options = {"append_images": frames[1:], "duration": FRAME_MILLISECONDS, "loop": 0}
+    frames[0].save(content, check_output(path, FORMATS), save_all=True, **options)
+    files.write_atomically(path, content.getvalue())
+
+
+@contextmanager
+def filming(path: Path | None) -> Iterator[Callable[[Any], None] | None]:
+    """Gives a function that takes RGB arrays, and writes the first `MAX_FRAMES` at the end."""
+    if path is None:
+        yield None
+        return
+    check_output(path, FORMATS)
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # So that a node needs no display.
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    frames: list[Image.Image] = []
+
+    def add(frame: Any) -> None:
+        if frame is not None and len(frames) < MAX_FRAMES:
+            frames.append(Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB").quantize())
+
+    yield add
+    if not frames:
+        raise UsageError("the env rendered nothing with render_mode='rgb_array'")
+    write_video(path, frames)

@@ -1,0 +1,42 @@
+"""The ways in which a command ends early, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The work failed. The message is written for the user."""
+
+    exit_code = 1
+
+
+class UsageError(Error):
+    """The command, the config or the data is wrong."""
+
+    exit_code = 2
+
+
+class DamageError(Error):
+    """A stored file does not hold what was written to it."""
+
+
+class Interrupted(Error):
+    """A signal stopped the work, and what was finished is saved."""
+
+    exit_code = 75
+
+    def __init__(self) -> None:
+        super().__init__("stopped by a signal; the work is saved, and the same command resumes")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A hint at the known name nearest to a misspelled one, to end a message with."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def missing_extra(need: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{need} needs the extra '{extra}': in the simple-rl checkout, run pip install '.[{extra}]'"
+    )

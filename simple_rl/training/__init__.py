@@ -1,0 +1,1 @@
+"""The supervised trainer. It knows nothing of RL."""

@@ -1,0 +1,70 @@
+"""Keys, devices and the compile cache. Batches are spread over devices; all else is copied."""
+
+import functools
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+Tree = TypeVar("Tree")
+
+
+def key_at(seed: ArrayLike, step: ArrayLike = 0) -> PRNGKeyArray:
+    """Philox draws about four times as fast on a CPU as JAX's default generator."""
+    return jax.random.fold_in(jax.random.key(seed, impl=os.environ.get("IMPL", "philox2x32")), step)
+
+
+def everywhere() -> NamedSharding:
+    return NamedSharding(_mesh(), PartitionSpec())
+
+
+def replicate(tree: Tree) -> Tree:
+    """Inputs that always lie in the same place keep a function from compiling twice."""
+    placed: Tree = jax.device_put(tree, everywhere())
+    return placed
+
+
+def spread(tree: Tree, axis: int = 0) -> Tree:
+    """Inside a compiled function, splits each array's batch axis among the devices."""
+    if _mesh().size == 1:
+        return tree
+    sharding = NamedSharding(_mesh(), PartitionSpec(*[None] * axis, "batch"))
+    split: Tree = jax.tree.map(
+        lambda x: jax.lax.with_sharding_constraint(x, sharding) if x.ndim > axis and x.size else x,
+        tree,
+    )
+    return split
+
+
+@functools.cache
+def _mesh() -> Mesh:
+    return Mesh(jax.local_devices(), ("batch",), axis_types=(AxisType.Auto,))
+
+
+def use_compile_cache() -> None:
+    """Keeps compiled code between runs, unless the user has set JAX up otherwise."""
+    settings: Any = jax.config
+    if settings.jax_compilation_cache_dir is None:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        settings.update("jax_compilation_cache_dir", str(Path(home) / "simple-rl"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        settings.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not isinstance(warnings.showwarning, functools.partial):
+        warnings.showwarning = functools.partial(_mend_or_show, warnings.showwarning)
+
+
+def _mend_or_show(show: Any, message: Warning | str, *details: Any, **more: Any) -> None:
+    """JAX warns of an entry that a kill cut short, compiles again, and never replaces it."""
+    torn = re.match(r"Error reading persistent compilation cache entry for '(\w+)'", str(message))
+    settings: Any = jax.config
+    folder = settings.jax_compilation_cache_dir
+    if torn and os.access(folder, os.W_OK):
+        for entry in Path(folder).glob(f"{torn[1]}-*-cache"):
+            entry.unlink(missing_ok=True)
+    else:
+        show(message, *details, **more)

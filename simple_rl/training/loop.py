@@ -1,0 +1,121 @@
+"""Trains one model on several tasks."""
+
+import functools
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from simple_rl.run import files, metrics, trees
+from simple_rl.run.checkpoints import Checkpoints
+from simple_rl.training import devices, update
+from simple_rl.training.slices import Ramp, Reports, Slices
+from simple_rl.training.tasks import EvalTask, Scalars, Task
+
+
+class TrainState(NamedTuple):
+    weights: Any
+    optimizers: tuple[optax.OptState, ...]  # One for each task.
+
+
+class Loop:
+    """`which_task` maps a step, counted from 0, to the index of the task that takes it."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        eval_tasks: Sequence[EvalTask] = (),
+        which_task: Callable[[int], int] = lambda step: 0,
+        seed: int = 0,
+        name: str = "train",
+    ) -> None:
+        self._tasks, self._which_task = tasks, which_task
+        self._slices = [
+            Slices(functools.partial(self._step, index), f"{name}_task_{index}", seed)
+            for index in range(len(tasks))
+        ]
+
+        def evaluate(weights: Any, data: Any) -> Scalars:
+            return {
+                f"{task.name}_{term}": value
+                for task in eval_tasks
+                for term, value in update.evaluate(task, weights, data).items()
+            }
+
+        evaluate.__name__ = evaluate.__qualname__ = f"{name}_evaluation"
+        self._evaluate = jax.jit(evaluate)
+
+    def start(self, weights: Any) -> TrainState:
+        return TrainState(weights, tuple(task.start(weights) for task in self._tasks))
+
+    def advance(
+        self, state: TrainState, data: Any, first: int, last: int, ramp: Ramp | None = None
+    ) -> Iterator[tuple[TrainState, int, Reports]]:
+        """Takes the steps from `first` up to `last`, yielding as `Slices.run` does."""
+        for index, steps in itertools.groupby(range(first, last), self._which_task):
+            end = first + sum(1 for _ in steps)
+            for result in self._slices[index].run(state, data, first, end, ramp):
+                state, first, _ = result
+                yield result
+
+    def evaluate(self, weights: Any, data: Any) -> dict[str, float]:
+        report = self._evaluate(*devices.replicate((weights, data)))
+        return {name: float(value) for name, value in report.items()}
+
+    def run(
+        self,
+        weights: Any,
+        data: Any,
+        steps: int,
+        directory: str | os.PathLike[str],
+        evaluate_at: Collection[int] = (),
+        checkpoint_at: Collection[int] = (),
+    ) -> Any:
+        """Trains up to `steps`, from the directory's checkpoint if any, and returns the weights.
+
+        Each evaluation adds a row to `metrics.jsonl` and `tb/`, with the latest step's report.
+        """
+        checkpoints, record = Checkpoints(directory), Path(directory) / "metrics.jsonl"
+        state, step, size = self.start(weights), 0, 0
+        if saved := checkpoints.newest():
+            state = trees.from_arrays(state, saved.arrays)
+            step, size = saved.step, saved.notes["metrics_size"]
+        rows = metrics.read_rows(record, size)
+        files.cut(record, size)
+        with closing(metrics.Board(Path(directory) / "tb")) as board:
+            board.add((row["step"], time.time(), row) for row in rows)
+            for end in sorted(
+                n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps
+            ):
+                [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
+                if step in evaluate_at:
+                    latest = {name: float(values[-1]) for name, values in reports.items()}
+                    row = {"step": step, **latest, **self.evaluate(state.weights, data)}
+                    metrics.append_row(record, row)
+                    board.add([(step, time.time(), row)])
+                if step in checkpoint_at or step == steps:
+                    checkpoints.save(step, state, {"metrics_size": files.size_of(record)})
+        return state.weights
+
+    def _step(
+        self,
+        index: int,
+        state: TrainState,
+        data: Any,
+        key: PRNGKeyArray,
+        step: Int[Array, ""],
+        rate_factor: Float[Array, ""],
+    ) -> tuple[TrainState, Scalars]:
+        optimizers = list(state.optimizers)
+        weights, optimizers[index], report = update.train_step(
+            self._tasks[index], state.weights, optimizers[index], data, key, step, rate_factor
+        )
+        return TrainState(weights, tuple(optimizers)), report

@@ -1,0 +1,1 @@
+"""World models, and the simulated env that any of them can drive."""

@@ -1,0 +1,176 @@
+"""A probabilistic ensemble of MLPs, for vector observations."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from simple_rl.data.batches import Batch, History
+from simple_rl.data.replay import Statistics
+from simple_rl.envs.codec import Layouts
+from simple_rl.networks import layers
+from simple_rl.networks.layers import MLP, Linear, Normalizer, parameter
+from simple_rl.run.kinds import Depth, Weight, Width
+from simple_rl.training.tasks import Frozen, Terms
+from simple_rl.world.model import ModelSettings, Prediction, WorldModel
+
+LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
+TERMINATION_WEIGHT = 0.3
+
+
+@dataclass(frozen=True)
+class Ensemble(ModelSettings):
+    members: Depth = 5
+    width: Width = 64
+    depth: Depth = 3
+    history: Depth = 1
+    noise: Weight = 1.0  # The share of the predicted noise that dreams sample.
+    margin: Weight = 0.3  # Dreams stay in the data's range, widened by this share on each side.
+
+    def create(self, layouts: Layouts, generator: np.random.Generator) -> "EnsembleModel":
+        observation, stack = layouts.observation, (self.members,)
+        inputs = layers.history_width(layouts, self.history) + layouts.action.features
+        hidden = [self.width] * self.depth
+        outputs = observation.reals + observation.features
+        return EnsembleModel(
+            dynamics=MLP.create(generator, [inputs, *hidden], jax.nn.silu, stack),
+            dynamics_head=Linear.create(generator, self.width, outputs, 0.1, stack),
+            outcome=MLP.create(
+                generator, [inputs + observation.features, *hidden[:2]], jax.nn.silu, stack
+            ),
+            outcome_head=Linear.create(generator, self.width, 2, 0.1, stack),
+            observations=Normalizer.identity(observation.reals),
+            changes=Normalizer.identity(observation.reals),
+            rewards=Normalizer.identity(1),
+            bounds=Bounds(*[parameter(np.zeros(observation.reals))] * 2),
+            layouts=layouts,
+            settings=self,
+        )
+
+
+class Bounds(Frozen):
+    low: Float[Array, " reals"]
+    high: Float[Array, " reals"]
+
+
+class Forecast(NamedTuple):
+    """Of the normalised change in the real entries, and of the class of each discrete one."""
+
+    mean: Float[Array, "*batch reals"]
+    log_deviation: Float[Array, "*batch reals"]
+    logits: Float[Array, "*batch entries classes"]
+
+
+class EnsembleModel(WorldModel):
+    """Row `i` of a batch goes to member `i % members`, in training and in dreams.
+
+    Reward and termination are predicted after the next observation, and from it: where chance
+    decides the step, all three must tell the same story.
+    """
+
+    dynamics: MLP
+    dynamics_head: Linear
+    outcome: MLP
+    outcome_head: Linear
+    observations: Normalizer
+    changes: Normalizer
+    rewards: Normalizer
+    bounds: Bounds
+    layouts: Layouts = eqx.field(static=True)
+    settings: Ensemble = eqx.field(static=True)
+
+    def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
+        reals, following = self.layouts.observation.reals, batch.observations[:, 0]
+        inputs = self._inputs(batch.history, batch.actions[:, 0])
+        forecast = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs))
+        reward, ending = self._outcome(inputs, following)
+
+        change = following[:, :reals] - batch.history.observations[:, -1, :reals]
+        error = (self.changes(change) - forecast.mean) ** 2
+        deviation = jnp.exp(forecast.log_deviation)
+        surprise = 0.5 * error / deviation**2 + forecast.log_deviation - LOWEST_LOG_DEVIATION
+        # Weighted by its own deviation (beta-NLL), so that hard regions are not given up on.
+        surprise *= jax.lax.stop_gradient(deviation)
+        class_loss = -layers.log_likelihood(forecast.logits, following[:, reals:])
+        terms = {
+            "observation_loss": jnp.concatenate([surprise, class_loss], axis=-1).mean(-1),
+            "reward_loss": (self.rewards(batch.rewards)[:, 0] - reward) ** 2,
+            "termination_loss": optax.sigmoid_binary_cross_entropy(ending, batch.terminated[:, 0]),
+        }
+        total = terms["observation_loss"] + terms["reward_loss"]
+        return {"loss": total + TERMINATION_WEIGHT * terms["termination_loss"], **terms}
+
+    def step(
+        self, state: History, action: Float[Array, "batch action"], key: PRNGKeyArray
+    ) -> tuple[History, Prediction]:
+        noise_key, class_key, ending_key = jax.random.split(key, 3)
+        inputs = self._inputs(state, action)
+        forecast = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs))
+        noise = jnp.exp(forecast.log_deviation) * jax.random.normal(noise_key, forecast.mean.shape)
+        change = self.changes.restore(forecast.mean + self.settings.noise * noise)
+        reals = state.observations[:, -1, : change.shape[-1]] + change
+        reals = jnp.clip(reals, self.bounds.low, self.bounds.high)
+        classes = jax.random.categorical(class_key, forecast.logits)
+        observation = jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1)
+        reward, ending = self._outcome(inputs, observation)
+        return state.then(action, observation), Prediction(
+            observation,
+            reward=self.rewards.restore(reward[:, None])[:, 0],
+            terminated=jax.random.bernoulli(ending_key, jax.nn.sigmoid(ending)),
+            info={"disagreement": self._disagreement(inputs)},  # Compiled away unless used.
+        )
+
+    def adapted(self, statistics: Statistics) -> Self:
+        seen, layout = statistics.observations, self.layouts.observation
+        margin = self.settings.margin * (seen.high - seen.low)
+        # An env may overstep the bounds that it declares.
+        low = np.maximum(seen.low - margin, np.minimum(layout.low, seen.low))
+        high = np.minimum(seen.high + margin, np.maximum(layout.high, seen.high))
+        return dataclasses.replace(
+            self,
+            observations=Normalizer.of(seen),
+            changes=Normalizer.of(statistics.changes),
+            rewards=Normalizer.of(statistics.rewards),
+            bounds=Bounds(parameter(low), parameter(high)),
+        )
+
+    def _inputs(
+        self, history: History, action: Float[Array, "batch action"]
+    ) -> Float[Array, "batch inputs"]:
+        past = layers.history_features(self.layouts, history, self.observations)
+        return jnp.concatenate([past, layers.features(self.layouts.action, action)], axis=-1)
+
+    def _forecast(self, outputs: Float[Array, "*batch outputs"]) -> Forecast:
+        reals = self.layouts.observation.reals
+        mean, spread, logits = jnp.split(outputs, [reals, 2 * reals], axis=-1)
+        span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
+        log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1)
+        return Forecast(mean, log_deviation, layers.by_entry(self.layouts.observation, logits))
+
+    def _outcome(
+        self, inputs: Float[Array, "batch inputs"], following: Float[Array, "batch size"]
+    ) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+        """The normalised reward, and the logit of termination."""
+        after = layers.features(self.layouts.observation, following, self.observations)
+        both = jnp.concatenate([inputs, after], axis=-1)
+        outputs = self._by_member(self.outcome, self.outcome_head, both)
+        return outputs[:, 0], outputs[:, 1] - 3  # Most steps end nothing.
+
+    def _by_member(
+        self, body: MLP, head: Linear, inputs: Float[Array, "batch inputs"]
+    ) -> Float[Array, "batch outputs"]:
+        members, (count, width) = self.settings.members, inputs.shape
+        dealt = jnp.pad(inputs, [(0, -count % members), (0, 0)]).reshape(-1, members, width)
+        return jax.lax.collapse(head(body(dealt.swapaxes(0, 1))).swapaxes(0, 1), 0, 2)[:count]
+
+    def _disagreement(self, inputs: Float[Array, "batch inputs"]) -> Float[Array, " batch"]:
+        everyone = jnp.broadcast_to(inputs, (self.settings.members, *inputs.shape))
+        forecast = self._forecast(self.dynamics_head(self.dynamics(everyone)))
+        variances = forecast.mean.var(0), jax.nn.softmax(forecast.logits).var(0).sum(-1)
+        return jnp.sqrt(jnp.concatenate(variances, axis=-1).mean(-1))

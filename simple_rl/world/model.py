@@ -1,0 +1,53 @@
+"""What a world model offers. Observations and actions are flat arrays: see `Layout`."""
+
+import abc
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from simple_rl.data.batches import Batch, History
+from simple_rl.data.replay import Statistics
+from simple_rl.envs.codec import Layouts
+from simple_rl.training.tasks import Terms
+
+
+class Prediction(NamedTuple):
+    observation: Shaped[Array, "batch *observation"]
+    reward: Float[Array, " batch"]
+    terminated: Bool[Array, " batch"]
+    # "disagreement", if present, is about 1 where doubt is as large as a typical step's change.
+    info: dict[str, Float[Array, " batch"]]
+
+
+class WorldModel(eqx.Module):
+    """The weights, and three pure functions of them."""
+
+    @abc.abstractmethod
+    def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
+        """Each example's "loss", and whatever else is worth reporting. A key for each example."""
+
+    def begin(self, history: History) -> Any:
+        """The state after a real history: any pytree whose arrays begin with the batch axis."""
+        return history
+
+    @abc.abstractmethod
+    def step(
+        self, state: Any, action: Float[Array, "batch action"], key: PRNGKeyArray
+    ) -> tuple[Any, Prediction]: ...
+
+    def adapted(self, statistics: Statistics) -> Self:
+        """Called on the host before each epoch's training, to bring normalisers up to date."""
+        return self
+
+
+class ModelSettings(abc.ABC):
+    """What a config binds to `SimPLe.model`."""
+
+    history: int = 1  # How many observations the model sees.
+    steps: int = 1  # How many following steps a training example holds.
+
+    @abc.abstractmethod
+    def create(self, layouts: Layouts, generator: np.random.Generator) -> WorldModel:
+        """Raises UsageError for spaces that it cannot model."""

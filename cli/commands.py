@@ -1,6 +1,7 @@
 """Each command parses, calls one function, and prints. Imports wait, to keep `--help` quick."""
 
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -114,6 +115,70 @@ def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: 
         result = scoring.evaluate(run_or_policy, on_frame=on_frame, **options)
     summary = "return {mean_return:.2f} ± {std_return:.2f} over {episodes} episodes"
     click.echo(json.dumps(result) if as_json else summary.format(**result, **options))
+
+
+@program.command()
+@click.argument("run", type=PATH)
+@click.option("--output", type=PATH, required=True, help="A .png, .svg or .pdf file.")
+@click.option("--episodes", type=click.IntRange(1, 10), default=3, show_default=True)
+@click.option("--steps", type=COUNT, default=50, show_default=True, help="Of each episode.")
+def dream(**options: Any) -> None:
+    """Plot recorded episodes beside the model, on the same actions."""
+    from simple_rl.report.dream import write_dream
+
+    write_dream(**options)
+    click.echo(options["output"])
+
+
+@program.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH)
+@click.option("--output", type=PATH, required=True, help="An .html file.")
+def report(runs: tuple[Path, ...], output: Path) -> None:
+    """Write one self-contained HTML page about one run or many."""
+    from simple_rl.report.page import write_report
+
+    write_report(runs, output)
+    click.echo(output)
+
+
+@program.command()
+@config_option
+@set_option
+@env_option()
+@click.option("--grid", multiple=True, metavar="'Name.param=[a, b]'", help="An axis. Repeatable.")
+@click.option("--seeds", default="0", show_default=True, help="Such as 0,1,2 or 0-4.")
+@click.option("--output-dir", type=PATH, required=True, help="The folder for the runs.")
+@click.option("--jobs", type=COUNT, help="Runs at a time. Default: 1 here, no limit on Slurm.")
+@click.option("--slurm", is_flag=True, help="Submit a job array, and return.")
+@click.option("--partition", help="For sbatch.")
+@click.option("--time", help="For sbatch.")
+@click.option("--gpus", help="For sbatch: of each run.")
+@click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other, as --sbatch=--mem=8G.")
+@click.option("--dry-run", is_flag=True, help="Print the script or the commands; start nothing.")
+def sweep(output_dir: Path, jobs: int | None, slurm: bool, dry_run: bool, **given: Any) -> None:
+    """Train a grid of seeds and bindings. Run again, it starts only what is left."""
+    from simple_rl.run.directory import RunDirectory
+
+    from . import sweeping
+    from .slurm import Array
+
+    options = [f"--{name}={given[name]}" for name in ("partition", "time", "gpus") if given[name]]
+    options += given["sbatch"]
+    if options and not slurm:
+        raise click.UsageError(f"{options[0]} is for sbatch; add --slurm")
+    asked = (given[name] for name in ("config", "bindings", "env", "grid", "seeds"))
+    runs = sweeping.plan(output_dir, *asked)
+    idle = [run for run in runs if not run.finished and not RunDirectory(run.directory).live]
+    array = Array(output_dir, idle)
+    left = list(array.tasks.values())
+    click.echo(f"{len(left)} of {len(runs)} runs are neither finished nor under way", err=True)
+    if left and slurm:
+        script = array.script(options, jobs)
+        click.echo(script if dry_run else array.submit(script))
+    elif dry_run:
+        click.echo("".join(f"{shlex.join(run.command)}\n" for run in left), nl=False)
+    else:
+        sweeping.run_here(left, jobs or 1)
 
 
 @program.command()

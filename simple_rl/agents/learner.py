@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from simple_rl.agents.distributions import Sampling
 from simple_rl.agents.policy import Policy
 from simple_rl.agents.rollouts import Rollout
+from simple_rl.data.batches import History
 from simple_rl.envs.codec import Layout
 from simple_rl.training.tasks import Loss, Optimizer, Scalars, Task, batch_size
 from simple_rl.training.update import train_step
@@ -26,6 +28,14 @@ class Clock(NamedTuple):
     key: PRNGKeyArray
     iteration: Int[Array, ""]
     rate_factor: Float[Array, ""]
+
+
+class Examples(NamedTuple):
+    histories: History
+    actions: Float[Array, "*batch action"]
+    log_probabilities: Float[Array, "*batch"]
+    advantages: Float[Array, "*batch"]
+    targets: Float[Array, "*batch"]
 
 
 class Learner(abc.ABC):
@@ -69,7 +79,9 @@ def descend(
     minibatches = min(minibatches, count)
     size = count // minibatches
     shuffle_key, key = jax.random.split(clock.key)
-    orders = jnp.argsort(jax.random.bits(shuffle_key, (passes, count)), axis=1)
+    # Fixed shuffles under a random shift: sorting random keys would cost a tenth of the update.
+    shuffles = np.random.default_rng(0).permuted(np.tile(np.arange(count), (passes, 1)), axis=1)
+    orders = (shuffles + jax.random.randint(shuffle_key, (passes, 1), 0, count)) % count
     picks = orders[:, : size * minibatches].reshape(-1, size)
 
     def step(agent: Agent, each: tuple[Array, PRNGKeyArray]) -> tuple[Agent, Scalars]:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.agents.distributions import Actions
-from simple_rl.agents.values import ScaledValue, ValueHead
+from simple_rl.agents.values import ValueHead
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.codec import Layout, Layouts
@@ -44,6 +44,10 @@ class Policy(eqx.Module):
     def value(self, history: History) -> Float[Array, " batch"]:
         return self.value_head((self.critic or self.actor)(history))
 
+    def ready_for(self, targets: Float[Array, "*batch"]) -> Self:
+        """With its value head scaled to these targets, and the same values as before."""
+        return dataclasses.replace(self, value_head=self.value_head.adapted(targets))
+
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         return dataclasses.replace(
             self,
@@ -62,8 +66,9 @@ class PolicySettings(abc.ABC):
     @abc.abstractmethod
     def tower(self, layouts: Layouts, generator: np.random.Generator) -> Tower: ...
 
-    def value_head(self) -> ValueHead:
-        return ScaledValue.create(self.width)
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        return cls(**record)
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> Policy:
         return Policy(
@@ -71,6 +76,6 @@ class PolicySettings(abc.ABC):
             critic=self.tower(layouts, generator) if self.towers == 2 else None,
             action_head=Linear.create(generator, self.width, layouts.action.features, gain=0.01),
             log_deviation=parameter(np.full(layouts.action.reals, -0.5)),
-            value_head=self.value_head(),
+            value_head=ValueHead.create(self.width),
             layout=layouts.action,
         )

@@ -1,29 +1,18 @@
 """Proximal policy optimisation."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from simple_rl.agents import returns
-from simple_rl.agents.learner import Agent, Clock, Learner, descend, minibatch_task
+from simple_rl.agents.learner import Agent, Clock, Examples, Learner, descend, minibatch_task
 from simple_rl.agents.policy import Policy
 from simple_rl.agents.rollouts import Rollout
-from simple_rl.data.batches import History
 from simple_rl.run.binding import part
 from simple_rl.run.kinds import Depth, Positive, Share, Weight
 from simple_rl.training.tasks import Optimizer, Scalars, Terms
-
-
-class Examples(NamedTuple):
-    histories: History
-    actions: Float[Array, "*batch action"]
-    log_probabilities: Float[Array, "*batch"]
-    advantages: Float[Array, "*batch"]
-    targets: Float[Array, "*batch"]
 
 
 def clipped_loss(
@@ -52,8 +41,7 @@ class PPO(Learner):
         )
         targets = rollout.values + advantages
         examples = Examples(*rollout[:3], returns.standardize(advantages), targets)
-        head = agent.policy.value_head.adapted(targets)
-        agent = agent._replace(policy=dataclasses.replace(agent.policy, value_head=head))
+        agent = agent._replace(policy=agent.policy.ready_for(targets))
         task = minibatch_task(self.loss, self.optimizer)
         agent, report = descend(task, agent, examples, clock, self.passes, self.minibatches)
         report["explained_variance"] = returns.explained_variance(rollout.values, targets)

@@ -29,16 +29,6 @@ def advantages(
     return jax.lax.scan(back, jnp.zeros_like(errors[0]), (errors, carried), reverse=True)[1]
 
 
-def k_step_returns(outcomes: Outcomes, next_values: Series, discount: float, k: int) -> Series:
-    """Up to `k` rewards, and then the value of the state that they led to."""
-    bootstrap = jnp.where(outcomes.terminated, 0, next_values)
-    ends = (outcomes.terminated | outcomes.truncated).at[-1].set(True)
-    returns = outcomes.rewards + discount * bootstrap
-    for _ in range(k - 1):
-        returns = outcomes.rewards + discount * jnp.where(ends, bootstrap, jnp.roll(returns, -1, 0))
-    return returns
-
-
 def standardize(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Free of the rewards' units, however small."""
     return (x - x.mean()) / (x.std() + 1e-6 * jnp.abs(x).mean() + 1e-30)

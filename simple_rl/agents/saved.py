@@ -49,7 +49,7 @@ class LoadedPolicy:
             raise Error(
                 f"{path} needs the architecture {notes['architecture']!r}, which is unknown"
             )
-        settings = ARCHITECTURES[notes["architecture"]](**notes["settings"])
+        settings = ARCHITECTURES[notes["architecture"]].from_json(notes["settings"])
         self.codecs = Codecs.from_json(notes["spaces"])
         self.observation_space, self.action_space = (codec.space for codec in self.codecs)
         self.temperature: float = notes["temperature"]
@@ -75,5 +75,5 @@ class LoadedPolicy:
 
 def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
     """Loads a policy file, or a run directory's latest policy."""
-    devices.use_compile_cache()
+    devices.set_up_jax()
     return LoadedPolicy(RunDirectory(path).policy if Path(path).is_dir() else Path(path))

@@ -1,7 +1,7 @@
 """The networks that a policy can be made of."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from simple_rl.data.replay import Statistics
 from simple_rl.envs.codec import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer
+from simple_rl.networks.transformer import Transformer, Trunk
+from simple_rl.run.binding import part
 from simple_rl.run.kinds import Depth, Width
 
 
@@ -52,5 +54,37 @@ class MLPTower(Tower):
         return tower
 
 
+@dataclass(frozen=True)
+class TransformerPolicy(PolicySettings):
+    transformer: Transformer = part("Transformer", Transformer())
+    towers: Literal[1, 2] = 1
+
+    @property
+    def frames(self) -> int:  # type: ignore[override]
+        return self.transformer.history
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return self.transformer.width
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        sizes = record["transformer"] | {"max_range": tuple(record["transformer"]["max_range"])}
+        return cls(Transformer(**sizes), record["towers"])
+
+    def tower(self, layouts: Layouts, generator: np.random.Generator) -> Tower:
+        return TransformerTower(self.transformer.create(layouts, generator))
+
+
+class TransformerTower(Tower):
+    trunk: Trunk
+
+    def __call__(self, history: History) -> Float[Array, "batch width"]:
+        return self.trunk(self.trunk.serializers.encode(history))[:, -1]
+
+
 # A policy file may name these and nothing else, so that loading one runs no code of its choosing.
-ARCHITECTURES: dict[str, type[PolicySettings]] = {"MLPPolicy": MLPPolicy}
+ARCHITECTURES: dict[str, type[PolicySettings]] = {
+    "MLPPolicy": MLPPolicy,
+    "TransformerPolicy": TransformerPolicy,
+}

@@ -1,6 +1,5 @@
-"""Value heads. They answer in the env's own units, whatever the size of its rewards."""
+"""The value head. It answers in the env's own units, whatever the size of its rewards."""
 
-import abc
 from typing import Self
 
 import equinox as eqx
@@ -15,23 +14,11 @@ Features = Float[Array, "batch width"]
 Values = Float[Array, " batch"]
 
 
-class ValueHead(eqx.Module):
-    @abc.abstractmethod
-    def __call__(self, features: Features) -> Values: ...
-
-    @abc.abstractmethod
-    def loss(self, features: Features, targets: Values) -> Values: ...
-
-    def adapted(self, targets: Values) -> Self:
-        """Made ready for targets like these, with the same answers as before."""
-        return self
-
-
 class Scale(Frozen):
     value: Float[Array, ""]
 
 
-class ScaledValue(ValueHead):
+class ValueHead(eqx.Module):
     """The layer's outputs stay near 3, and a running scale carries the rest (PopArt)."""
 
     layer: Linear
@@ -39,17 +26,19 @@ class ScaledValue(ValueHead):
 
     @classmethod
     def create(cls, width: int) -> Self:
-        return cls(Linear(parameter(np.zeros((width, 1))), parameter([0])), Scale(parameter(0)))
+        return cls(Linear(parameter(np.zeros((width, 1))), parameter([0])), Scale(parameter(1)))
 
     def __call__(self, features: Features) -> Values:
         return self.scale.value * self.layer(features)[:, 0]
 
     def loss(self, features: Features, targets: Values) -> Values:
-        scale = jnp.where(self.scale.value > 0, self.scale.value, 1)
-        return 0.5 * (self.layer(features)[:, 0] - targets / scale) ** 2
+        return 0.5 * (self.layer(features)[:, 0] - targets / self.scale.value) ** 2
 
     def adapted(self, targets: Values) -> Self:
+        """Its scale follows targets that grow at once, and those that shrink slowly."""
         old, wanted = self.scale.value, jnp.sqrt((targets**2).mean()) / 3
         new = jnp.maximum(0.95 * old + 0.05 * wanted, wanted)
-        ratio = old / jnp.where(new > 0, new, 1)
+        # A head that has learned nothing has no scale worth keeping.
+        new = jnp.where(wanted > 0, jnp.where(self.layer.bias.any(), new, wanted), old)
+        ratio = old / new
         return type(self)(Linear(self.layer.weight * ratio, self.layer.bias * ratio), Scale(new))

@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     rewards: Float[Array, "batch steps"]
     terminated: Bool[Array, "batch steps"]
     mask: Bool[Array, "batch steps"]  # False past the episode's end, or across the held-out line.
-    age: Int[Array, " batch"]  # Steps since the episode began, at the end of the history.
+    history_mask: Bool[Array, "batch frames-1"]  # The same for the steps within the history.
 
 
 class Pool(NamedTuple):
@@ -80,7 +80,8 @@ class Table(NamedTuple):
 
     def batch(self, rows: Int[Array, " batch"], frames: int, steps: int = 1) -> Batch:
         ahead = jnp.arange(steps)[None]
-        remaining = self.remaining[rows][:, None]
+        back = jnp.arange(frames - 1, 0, -1)[None]
+        remaining, side = self.remaining[rows][:, None], self.held_out[rows][:, None]
         at = rows[:, None] + jnp.minimum(ahead, remaining - 1)
         return Batch(
             history=self.history(rows, frames),
@@ -88,8 +89,9 @@ class Table(NamedTuple):
             observations=self.observations[at + 1],
             rewards=self.rewards[at],
             terminated=self.terminated[at],
-            mask=(ahead < remaining) & (self.held_out[at] == self.held_out[rows][:, None]),
-            age=self.age[rows],
+            mask=(ahead < remaining) & (self.held_out[at] == side),
+            history_mask=(back <= self.age[rows][:, None])
+            & (self.held_out[rows[:, None] - back] == side),
         )
 
 

@@ -177,6 +177,10 @@ class Codec:
         parts = {path: field.trace(flat[at]) for path, (field, at) in self._places.items()}
         return spaces.assemble(self.space, parts.__getitem__)
 
+    def offsets(self) -> NDArray[np.float64]:
+        """Added to a flat observation, they turn the index of a class into its value."""
+        return np.concatenate([np.ravel(field.offset) for field in self.fields])
+
     def labels(self) -> list[str]:
         """A name for each entry of the flat array."""
         return [

@@ -44,8 +44,11 @@ class Linear(eqx.Module):
         return cls(parameter(weight), parameter(np.zeros((*members, outputs))))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        bias = self.bias[:, None] if self.weight.ndim == 3 else self.bias
-        return x @ self.weight.astype(x.dtype) + bias.astype(x.dtype)
+        if self.weight.ndim == 3:
+            return x @ self.weight + self.bias[:, None]
+        # As one matrix, because the gradient of a product with more axes is slower.
+        rows = x.reshape(-1, x.shape[-1]) @ self.weight + self.bias
+        return rows.reshape(*x.shape[:-1], len(self.bias))
 
 
 class MLP(eqx.Module):

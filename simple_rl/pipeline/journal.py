@@ -47,13 +47,17 @@ class Journal:
         return trees.from_arrays(template, self.saved.arrays) if self.saved else template
 
     @contextmanager
-    def writing(self, codecs: Codecs) -> Iterator[None]:
+    def writing(self, codecs: Codecs, time_limit: int | None) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
         directory, self._codecs = self.directory, codecs
         with ExitStack() as stack:
             stack.enter_context(directory.signed())
             folders = [str(folder) for folder in self._resolved.folders]
-            manifest = {"spaces": codecs.to_json(), "import_folders": folders}
+            manifest = {
+                "spaces": codecs.to_json(),
+                "time_limit": time_limit,
+                "import_folders": folders,
+            }
             files.write_if_changed(directory.manifest, archive.json_bytes(manifest))
             files.write_if_changed(directory.config, self._resolved.text.encode())
             self._checkpoints.drop_after(self.saved.step if self.saved else 0)

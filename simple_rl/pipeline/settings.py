@@ -9,18 +9,22 @@ import optax
 
 from simple_rl.agents.cloning import Cloning
 from simple_rl.agents.distributions import Sampling
+from simple_rl.agents.dqn import DQN
 from simple_rl.agents.learner import Learner
 from simple_rl.agents.policy import PolicySettings
 from simple_rl.agents.ppo import PPO
+from simple_rl.agents.reinforce import REINFORCE
 from simple_rl.agents.towers import ARCHITECTURES, MLPPolicy
 from simple_rl.data.replay import HeldOut
 from simple_rl.envs.making import Env
+from simple_rl.networks.transformer import Transformer
 from simple_rl.run.binding import Builder, part
 from simple_rl.run.config import Config, Reference
 from simple_rl.run.kinds import Count, Depth, Positive, Range, Share, Size, Weight
 from simple_rl.training.tasks import Optimizer
 from simple_rl.world.ensemble import Ensemble
 from simple_rl.world.model import ModelSettings
+from simple_rl.world.serialized import Serialized
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class SimPLe:
 
 CONFIGURABLES = (
     *(SimPLe, Env, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
-    *(Ensemble, PPO, Cloning, *ARCHITECTURES.values()),
+    *(Ensemble, Serialized, Transformer, PPO, DQN, REINFORCE, Cloning, *ARCHITECTURES.values()),
 )
 
 

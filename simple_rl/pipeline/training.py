@@ -21,7 +21,7 @@ from simple_rl.pipeline.mode import Context
 from simple_rl.pipeline.real import Collect
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.pipeline.state import State, first_state, stored_codecs, with_earlier_model
-from simple_rl.run import ledger
+from simple_rl.run import archive, ledger
 from simple_rl.run.config import Source
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
@@ -106,7 +106,7 @@ def _opened(
 ) -> Iterator[tuple[Context, State] | None]:
     """The run, locked and ready to go on, or None if it is finished."""
     settings = resolved.settings
-    devices.use_compile_cache()
+    devices.set_up_jax()
     directory.check_usable()
     with ExitStack() as stack:
         if resuming := directory.begun:
@@ -118,7 +118,7 @@ def _opened(
             log.info("%s is finished; raise SimPLe.n_epochs to train on", directory.path)
             codecs = stored_codecs(directory)
             state = journal.restore(first_state(settings, codecs))
-            with journal.writing(codecs):
+            with journal.writing(codecs, archive.read_json(directory.manifest)["time_limit"]):
                 if not settings.recording:
                     journal.export(state)
             yield None
@@ -147,7 +147,7 @@ def _opened(
         if not resuming:
             stack.enter_context(directory.locked())
             directory.check_still_new()
-        stack.enter_context(journal.writing(codecs))
+        stack.enter_context(journal.writing(codecs, envs.time_limit))
         if initial:
             journal.store.add_initial(initial)
             initial.clear()

@@ -16,7 +16,7 @@ Tree = TypeVar("Tree")
 
 def key_at(seed: ArrayLike, step: ArrayLike = 0) -> PRNGKeyArray:
     """Philox draws about four times as fast on a CPU as JAX's default generator."""
-    return jax.random.fold_in(jax.random.key(seed, impl=os.environ.get("IMPL", "philox2x32")), step)
+    return jax.random.fold_in(jax.random.key(seed, impl="philox2x32"), step)
 
 
 def everywhere() -> NamedSharding:
@@ -46,9 +46,11 @@ def _mesh() -> Mesh:
     return Mesh(jax.local_devices(), ("batch",), axis_types=(AxisType.Auto,))
 
 
-def use_compile_cache() -> None:
+def set_up_jax() -> None:
     """Keeps compiled code between runs, unless the user has set JAX up otherwise."""
     settings: Any = jax.config
+    # We always wait for the result, and handing an action to another thread doubles its cost.
+    settings.update("jax_cpu_enable_async_dispatch", False)
     if settings.jax_compilation_cache_dir is None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         settings.update("jax_compilation_cache_dir", str(Path(home) / "simple-rl"))

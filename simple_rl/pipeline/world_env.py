@@ -1,0 +1,67 @@
+"""The learned model as a Gymnasium env."""
+
+import os
+from typing import Any
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from simple_rl.pipeline.inspecting import TrainedWorld
+from simple_rl.training import devices
+from simple_rl.world.simulator import Dream
+
+
+class WorldEnv(gymnasium.Env[Any, Any]):
+    """Each episode begins where a real one did, and follows one of the ensemble's members."""
+
+    def __init__(self, world: TrainedWorld) -> None:
+        self.observation_space, self.action_space = (codec.space for codec in world.codecs)
+        self._world = world
+        self._time_limit = world.time_limit or world.replay.longest_episode
+        self._dream: Dream | None = None
+
+        def begin(arrays: Any, row: Array) -> Dream:
+            return world.simulator(arrays).at(jnp.full(world.members, row))
+
+        def step(arrays: Any, dream: Dream, action: Array, seed: Array, member: Array) -> Any:
+            actions = jnp.tile(action, (world.members, 1))
+            dream, prediction = world.simulator(arrays).step(dream, actions, devices.key_at(seed))
+            return dream, jax.tree.map(lambda x: x[member], prediction)
+
+        self._begin, self._step = jax.jit(begin), jax.jit(step)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        world, beginnings = self._world, self._world.buffer.beginnings
+        row = beginnings.rows[self.np_random.integers(int(beginnings.count))]
+        self._dream, self._steps = self._begin(world.arrays, row), 0
+        self._member = np.int32(self.np_random.integers(world.members))
+        return world.codecs.observation.decode(np.asarray(world.buffer.table.observations[row])), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._dream is None:
+            raise gymnasium.error.ResetNeeded("call reset before step")
+        observations, actions = self._world.codecs
+        flat = actions.encode_one(actions.split(action))
+        seed = np.uint32(self.np_random.integers(2**32))
+        self._dream, prediction = self._step(
+            self._world.arrays, self._dream, flat, seed, self._member
+        )
+        self._steps += 1
+        return (
+            observations.decode(np.asarray(prediction.observation)),
+            float(prediction.reward),
+            bool(prediction.terminated),
+            self._steps >= self._time_limit,
+            {name: float(value) for name, value in prediction.info.items()},
+        )
+
+
+def load_world(run: str | os.PathLike[str]) -> gymnasium.Env[Any, Any]:
+    """The run's latest world model. Reading the run's config runs the code that it imports."""
+    return WorldEnv(TrainedWorld(run))

@@ -1,0 +1,82 @@
+"""The numbers and verdicts of a report."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simple_rl.pipeline.inspecting import TrainedWorld
+from simple_rl.run.metrics import Row
+
+RESAMPLES = 2000
+HORIZON, STARTS, COPIES = 20, 128, 5
+RECENT_EPOCHS = 3
+EXPLOITED_GAP = 0.25  # As a share of the range of all the run's returns.
+
+
+def interquartile_mean(values: NDArray[Any]) -> NDArray[np.float64]:
+    """Along the last axis, without the lowest and the highest quarter, rounded down."""
+    count = values.shape[-1]
+    return np.asarray(np.sort(values)[..., count // 4 : count - count // 4].mean(-1))
+
+
+def with_interval(values: list[float]) -> tuple[float, float, float]:
+    """The interquartile mean, and the ends of its 95% percentile bootstrap interval."""
+    resampled = np.random.default_rng(0).choice(values, (RESAMPLES, len(values)))
+    low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
+    return float(interquartile_mean(np.array(values))), float(low), float(high)
+
+
+def series(rows: list[Row], mode: str, name: str, against: str = "epoch") -> dict[int, float]:
+    return {row[against]: row[name] for row in rows if row["mode"] == mode and name in row}
+
+
+def real_returns(rows: list[Row]) -> dict[int, float]:
+    """Of each epoch's policy: the next collection samples as dreams do; else its evaluation."""
+    collected = {epoch - 1: x for epoch, x in series(rows, "collect", "return").items() if epoch}
+    return dict(sorted((series(rows, "eval", "return") | collected).items()))
+
+
+class Verdict(NamedTuple):
+    exploiting: bool
+    text: str
+
+
+def verdict(rows: list[Row]) -> Verdict:
+    dreamed, real = series(rows, "policy", "dreamed_return"), real_returns(rows)
+    epochs = [epoch for epoch in sorted(dreamed)[-RECENT_EPOCHS:] if epoch in real]
+    if not epochs:
+        return Verdict(False, "There are no recent dreamed and real returns to compare.")
+    believed, got = (float(np.mean([x[epoch] for epoch in epochs])) for x in (dreamed, real))
+    seen = [*dreamed.values(), *real.values(), *series(rows, "collect", "return").values()]
+    margin = max(EXPLOITED_GAP * (max(seen) - min(seen)), 0.1 * abs(got))
+    figures = f"lately it has scored {believed:.4g} in dreams and {got:.4g} in the real env"
+    if believed - got > margin:
+        return Verdict(
+            True,
+            f"The policy is exploiting the model: {figures}. It relies on something that the "
+            "model gets wrong. Collect more real steps, or raise Dreams.penalty.",
+        )
+    if got - believed > margin:
+        return Verdict(False, f"The model underrates the policy: {figures}.")
+    return Verdict(False, f"Dreams and the real env agree on the policy: {figures}.")
+
+
+def error_by_horizon(world: TrainedWorld) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Root mean square error of the mean dream, and of saying that nothing changes: [horizon].
+
+    Real entries count in standard deviations of the data; a wrong class counts 1.
+    """
+    pool = world.buffer.held_out if world.buffer.held_out.count else world.buffer.training
+    rows = np.asarray(pool.rows[: int(pool.count)])
+    replayed = world.replayed(rows[:: -(-len(rows) // STARTS)], HORIZON, COPIES)
+    deviation = world.replay.statistics().observations.deviation
+    reals, truth, counts = len(deviation), replayed.observations, replayed.real.sum(0)
+
+    def error(guesses: NDArray[Any]) -> NDArray[Any]:
+        distance = (guesses.mean(1) - truth)[..., :reals] / np.where(deviation > 0, deviation, 1)
+        wrong = (guesses != truth[:, None])[..., reals:].mean(1)
+        squares = np.concatenate([distance**2, wrong], axis=-1).mean(-1) * replayed.real
+        return np.asarray(np.sqrt(squares.sum(0)[counts > 0] / counts[counts > 0]))
+
+    return error(replayed.dreamed_observations), error(replayed.start[:, None, None])

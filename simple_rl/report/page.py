@@ -1,0 +1,145 @@
+"""`report`: one self-contained HTML page for one run or many."""
+
+import base64
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from simple_rl.pipeline.inspecting import TrainedWorld
+from simple_rl.report import analysis, plots
+from simple_rl.report.video import check_output
+from simple_rl.run import config, files, ledger
+from simple_rl.run.directory import RunDirectory
+from simple_rl.run.errors import UsageError
+from simple_rl.run.metrics import Row
+
+SEED = "SimPLe.seed"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    status: dict[str, Any]
+    rows: list[Row]
+    values: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        directory = RunDirectory.existing(path)
+        bindings = config.read([directory.config]).bindings
+        values = {key: config.literal(binding.value) for key, binding in bindings.items()}
+        return cls(path, ledger.status(directory), ledger.read_metrics(directory), values)
+
+
+def write_report(paths: Sequence[Path], output: Path) -> None:
+    check_output(output, (".html", ".htm"))
+    runs = [Run.read(path) for path in {path.resolve(): path for path in paths}.values()]
+    keys = sorted({key for run in runs for key in run.values})
+    differing = [key for key in keys if len({run.values.get(key) for run in runs}) > 1]
+    # Runs that differ in nothing but their seed form a group.
+    grouped: dict[tuple[str | None, ...], list[Run]] = defaultdict(list)
+    for run in runs:
+        grouped[tuple(run.values.get(key) for key in differing if key != SEED)].append(run)
+    groups = {_group_name(members): members for members in grouped.values()}
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    with plots.style():
+        page = templates.get_template("page.html").render(
+            curves=_picture(_curves(groups)),
+            groups=[_group_summary(name, members) for name, members in groups.items()],
+            runs=[_run_section(run) for run in runs],
+            differing=differing,
+        )
+    files.write_atomically(output, page.encode(errors="replace"))
+
+
+def _group_name(members: list[Run]) -> str:
+    return str(members[0].path) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
+
+
+def _group_summary(name: str, members: list[Run]) -> dict[str, Any]:
+    scores = [run.status["eval_return"] for run in members if run.status["eval_return"] is not None]
+    interval = analysis.with_interval(scores) if scores else None
+    return {"name": name, "count": len(members), "scored": len(scores), "interval": interval}
+
+
+def _run_section(run: Run) -> dict[str, Any]:
+    figure = Figure(figsize=(10, 2.7))
+    returns, errors, times = figure.subplots(1, 3)
+    _dreamed_beside_real(returns, run.rows)
+    _time_by_mode(times, run.rows)
+    note = None
+    try:
+        _model_error(errors, TrainedWorld(run.path))
+    except UsageError as error:
+        note = f"No model error is shown: {error}."
+        errors.set_axis_off()
+    verdict = analysis.verdict(run.rows)
+    return vars(run) | {"picture": _picture(figure), "verdict": verdict, "note": note}
+
+
+def _curves(groups: dict[str, list[Run]]) -> Figure:
+    figure = Figure(figsize=(10, 3.4 + 0.1 * len(groups)))
+    axis, handles = figure.subplots(), []
+    for index, members in enumerate(groups.values()):
+        color = plots.GROUPS[index % len(plots.GROUPS)]
+        steps, middle, low, high = _across_seeds(members, "collect")
+        handles += axis.plot(steps, middle, ".-", color=color)
+        axis.fill_between(steps, low, high, color=color, alpha=0.15, linewidth=0)
+        steps, middle, low, high = _across_seeds(members, "eval")
+        axis.plot(steps, middle, "D", color=color, markerfacecolor="white")
+        axis.vlines(steps, low, high, color=color)
+    axis.set(xlabel="real steps", ylabel="return")
+    # A leading space, because Matplotlib hides a label that begins with an underscore.
+    figure.legend(handles, [f" {name}" for name in groups], loc="outside lower center", ncols=2)
+    return figure
+
+
+def _across_seeds(members: list[Run], mode: str) -> Any:
+    """Steps, interquartile means, and the two ends of their intervals: [4, points]."""
+    by_steps = defaultdict(list)
+    for run in members:
+        for steps, value in analysis.series(run.rows, mode, "return", "real_steps").items():
+            by_steps[steps].append(value)
+    points = [(steps, *analysis.with_interval(by_steps[steps])) for steps in sorted(by_steps)]
+    return np.array(points).reshape(-1, 4).T
+
+
+def _dreamed_beside_real(axis: Axes, rows: list[Row]) -> None:
+    dreamed, real = analysis.series(rows, "policy", "dreamed_return"), analysis.real_returns(rows)
+    axis.plot(list(real), list(real.values()), ".-", color=plots.REAL, label="real")
+    axis.plot(list(dreamed), list(dreamed.values()), ".--", color=plots.DREAMED, label="dreamed")
+    axis.set(title="Dreamed and real return", xlabel="epoch")
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axis.legend()
+
+
+def _model_error(axis: Axes, world: TrainedWorld) -> None:
+    model, baseline = analysis.error_by_horizon(world)
+    horizons = np.arange(1, len(model) + 1)
+    axis.plot(horizons, model, ".-", color=plots.DREAMED, label="model")
+    axis.plot(horizons, baseline, ".:", color=plots.BASELINE, label="nothing changes")
+    axis.set(title="Model error by horizon", xlabel="steps ahead", ylim=(0, None))
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axis.legend()
+
+
+def _time_by_mode(axis: Axes, rows: list[Row]) -> None:
+    seconds: Counter[str] = Counter()
+    for row in rows:
+        seconds[row["mode"]] += row["seconds"]
+    bars = axis.barh(list(seconds), list(seconds.values()), color=plots.GROUPS[0])
+    axis.bar_label(bars, fmt=" %.1f")
+    axis.set(title="Time by mode", xlabel="seconds", xmargin=0.15)
+    axis.invert_yaxis()
+
+
+def _picture(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(plots.rendered(figure, "svg")).decode()

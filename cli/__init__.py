@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from simple_rl.run.errors import Error
+from simple_rl.run.errors import Error, Interrupted
 from simple_rl.run.signals import stop
 
 SAVES_ON_SIGNAL = ("train", "collect")
@@ -23,6 +23,6 @@ def main() -> None:
     log.propagate = False
     try:
         program(prog_name="simple-rl")
-    except (Error, OSError) as error:
+    except (Error, Interrupted, OSError) as error:
         log.error("%s", error)
         sys.exit(getattr(error, "exit_code", 1))

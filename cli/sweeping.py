@@ -42,7 +42,7 @@ def plan(
     if (count := len(seed_list) * math.prod(map(len, axes))) > MAX_RUNS:
         raise UsageError(f"the sweep has {count:,} runs; the limit is {MAX_RUNS:,}")
     runs = {}
-    for *point, seed in itertools.product(*axes, seed_list):
+    for point, seed in itertools.product(itertools.product(*axes), seed_list):
         directory = output_dir / "_".join([*map(_slug, sorted(point)), f"seed-{seed}"])
         lines = [*bindings, *point]
         resolved, run = request.requested(sources, directory, seed, lines, env)

@@ -45,15 +45,15 @@ class Pool(NamedTuple):
     """Rows to draw from: those of the initial episodes first, then the run's own."""
 
     rows: Int[Array, " capacity"]
-    count: Int[Array, ""]
-    initial_count: Int[Array, ""]
+    size: Int[Array, ""]
+    initial_size: Int[Array, ""]
     initial_share: Float[Array, ""]
 
-    def draw(self, key: PRNGKeyArray, size: int) -> Int[Array, " size"]:
-        side, place = jax.random.uniform(key, (2, size))
+    def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
+        side, place = jax.random.uniform(key, (2, count))
         initial = side < self.initial_share
-        first = jnp.where(initial, 0, self.initial_count)
-        end = jnp.where(initial, self.initial_count, self.count)
+        first = jnp.where(initial, 0, self.initial_size)
+        end = jnp.where(initial, self.initial_size, self.size)
         index = first + (place * (end - first)).astype(jnp.int32)
         return self.rows[jnp.minimum(index, end - 1)]
 

@@ -71,6 +71,10 @@ class EpisodeStore:
     def shards(self) -> list[Shard]:
         return list(self._shards.values())
 
+    @property
+    def epochs(self) -> list[int]:
+        return sorted(self._epochs)
+
     def add(self, place: Place, episode: Episode) -> None:
         """Adds an episode, or continues the one at that place."""
         name = _shard_name(place)
@@ -94,7 +98,7 @@ class EpisodeStore:
 
     def episodes(self, epoch: int | None = None) -> Iterator[Episode]:
         """Those of one epoch, or all."""
-        for each in sorted(self._epochs) if epoch is None else [epoch]:
+        for each in self.epochs if epoch is None else [epoch]:
             for place, entry in self.entries(each).items():
                 yield _join([self._shards[_shard_name(place)].read(at) for at in entry.offsets])
 

@@ -1,6 +1,5 @@
 """Fills the buffer from episodes, on the host, and measures what is in it."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from simple_rl.data.batches import Buffer, Pool, Table
 from simple_rl.data.episodes import Episode
 from simple_rl.envs.codec import Codecs
-from simple_rl.run.errors import UsageError
+from simple_rl.run.errors import check_memory
 from simple_rl.run.kinds import Range, Size
 
 
@@ -61,19 +60,15 @@ class Replay:
         # A power of two, so that runs of about the same length share compiled code.
         capacity = 1 << (2 * max(steps, 1) - 1).bit_length()
         check_memory(2 * capacity * (4 * (observation.size + action.size) + 26), f"{steps:,} steps")
+        zeros: Any = np.zeros  # The host's arrays stand where the device's will.
         self._table: Any = Table(
-            np.zeros((capacity, observation.size), np.float32),  # type: ignore[arg-type]
-            *(
-                np.zeros((capacity, *shape), dtype)  # type: ignore[arg-type]
-                for shape, dtype in [
-                    ((action.size,), np.float32),
-                    ((), np.float32),
-                    ((), bool),
-                    ((), np.int32),
-                    ((), np.int32),
-                    ((), bool),
-                ]
-            ),
+            observations=zeros((capacity, observation.size), np.float32),
+            actions=zeros((capacity, action.size), np.float32),
+            rewards=zeros(capacity, np.float32),
+            terminated=zeros(capacity, bool),
+            age=zeros(capacity, np.int32),
+            remaining=zeros(capacity, np.int32),
+            held_out=zeros(capacity, bool),
         )
 
     def extend(self, episodes: Iterable[Episode], initial: bool = False) -> None:
@@ -132,11 +127,3 @@ class Replay:
             share = float(initial / max(len(found), 1))
         pool: Any = (rows, np.int32(len(found)), np.int32(initial), np.float32(share))
         return Pool(*pool)
-
-
-def check_memory(needed: int, what: str) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        raise UsageError(
-            f"{what} need {needed / 1e9:,.1f} GB of memory; this machine has {memory / 1e9:,.1f} GB"
-        )

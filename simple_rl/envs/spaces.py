@@ -59,7 +59,7 @@ def to_json(space: Space) -> dict[str, Any]:
         case spaces.MultiDiscrete():
             details = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
         case _:
-            details = {}
+            details = {"n": np.asarray(space.n).tolist()}  # type: ignore[attr-defined]
     kind = next(kind for kind in LEAVES if isinstance(space, kind)).__name__
     shape = [int(size) for size in space.shape or ()]
     return {"type": kind, "shape": shape, "dtype": str(space.dtype), **details}
@@ -80,7 +80,7 @@ def from_json(record: dict[str, Any]) -> Space:
             return spaces.Discrete(record["n"], start=record["start"], dtype=record["dtype"])
         case "MultiDiscrete":
             return spaces.MultiDiscrete(record["nvec"], record["dtype"], start=record["start"])
-    return spaces.MultiBinary(record["shape"])
+    return spaces.MultiBinary(record["n"])
 
 
 def _bound(bound: Any) -> Any:

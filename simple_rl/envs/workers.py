@@ -84,7 +84,7 @@ def _take(waiting: deque[Job[Result]]) -> Job[Result] | None:
 
 
 class _Remote:
-    """An env in a fresh interpreter: forking JAX is unsafe, and spawning reruns the user's script."""
+    """An env in a new interpreter: forking JAX is unsafe, and spawning reruns a user's script."""
 
     def __init__(self, make: Callable[[], GymEnv]) -> None:
         self._connection, theirs = Pipe()

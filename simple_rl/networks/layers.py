@@ -1,6 +1,7 @@
 """Dense layers and normalisers. NumPy draws their first weights, which compiles nothing."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Summary
 from simple_rl.envs.codec import Layout, Layouts
+from simple_rl.run.errors import check_memory
 from simple_rl.training.tasks import Frozen
 
 Generator = np.random.Generator
@@ -65,7 +67,9 @@ class MLP(eqx.Module):
         activation: Activation,
         members: tuple[int, ...] = (),
     ) -> "MLP":
-        pairs = itertools.pairwise(widths)
+        pairs = list(itertools.pairwise(widths))
+        count = math.prod(members) * sum(map(math.prod, pairs))
+        check_memory(16 * count, f"{count:,} weights, their gradients and their optimiser")
         return cls(
             tuple(Linear.create(generator, *pair, 1.0, members) for pair in pairs), activation
         )

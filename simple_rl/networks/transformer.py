@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from simple_rl.envs.codec import Layouts
 from simple_rl.networks.layers import Linear, parameter
 from simple_rl.networks.serializers import Serializers
-from simple_rl.run.errors import UsageError
+from simple_rl.run.errors import UsageError, check_memory
 from simple_rl.run.kinds import Depth, Range, Width
 
 MAX_SYMBOLS = 2048
@@ -41,6 +41,8 @@ class Transformer:
         length = serializers.observation.length + self.history * serializers.step_length
         if length > MAX_SYMBOLS:
             raise UsageError(f"a window has {length:,} symbols; the limit is {MAX_SYMBOLS:,}")
+        count = 8 * self.depth * self.width**2
+        check_memory(16 * count, f"{count:,} weights, their gradients and their optimiser")
         return Trunk(
             embedding=parameter(generator.normal(0, 0.3, (self.vocabulary, self.width))),
             slopes=parameter(generator.normal(0, 1, (length, self.width))),

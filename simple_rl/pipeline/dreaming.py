@@ -18,23 +18,24 @@ from simple_rl.world.simulator import Dream, Rules, Simulator, restart
 OFFLINE_PENALTY = 1.0
 WHOLE_EPISODES = 20
 
+Learned = tuple[WorldModel, Buffer]  # The arrays that a simulated env is made of.
 
-def simulator(settings: SimPLe, codecs: Codecs, model: WorldModel, buffer: Buffer) -> Simulator:
+
+def simulator(settings: SimPLe, codecs: Codecs, learned: Learned) -> Simulator:
     assert settings.model is not None
     rules = Rules(codecs, settings.reward_fn, settings.done_fn)
-    return Simulator(model, buffer, rules, settings.model.history, settings.policy.frames)
+    return Simulator(*learned, rules, settings.model.history, settings.policy.frames)
 
 
 def dream(
     settings: SimPLe,
     codecs: Codecs,
-    model: WorldModel,
-    buffer: Buffer,
+    learned: Learned,
     policy: Policy,
     key: PRNGKeyArray,
 ) -> Rollout:
     """The short dreams that one iteration learns from."""
-    world, dreams = simulator(settings, codecs, model, buffer), settings.dreams
+    world, dreams = simulator(settings, codecs, learned), settings.dreams
     penalty = dreams.penalty
     if penalty is None:
         penalty = 0.0 if settings.real_steps_per_epoch else OFFLINE_PENALTY
@@ -47,7 +48,7 @@ def dream(
         step_key, reset_key = jax.random.split(key)
         state, (_, reward, terminated, info) = world.step(state, action, step_key)
         if penalty and "disagreement" in info:
-            reward -= penalty * buffer.reward_scale * info["disagreement"]
+            reward -= penalty * world.buffer.reward_scale * info["disagreement"]
         state = restart(terminated, reset(reset_key)[0], state)
         return state, state.history, reward, terminated
 
@@ -57,14 +58,13 @@ def dream(
 def whole_episodes(
     settings: SimPLe,
     codecs: Codecs,
-    model: WorldModel,
-    buffer: Buffer,
+    learned: Learned,
     policy: Policy,
     seed: Int[Array, ""],
     length: Int[Array, ""],
 ) -> Float[Array, ""]:
     """The mean return that the model expects of the next collection."""
-    world = simulator(settings, codecs, model, buffer)
+    world = simulator(settings, codecs, learned)
 
     def step(carry: Any) -> Any:
         number, state, going, total = carry

@@ -45,7 +45,7 @@ def run_epochs(
         for mode in due:
             stop.check()
             first = ledger.epoch_began_at.get(mode.name, 0)
-            last = first + mode.steps(epoch)
+            last = ledger.target(mode.name, mode.steps(epoch))
             restarter = Restarter(mode.name, journal.directory.checkpoints, last)
             if not restarter.should_skip:
                 with restarter.training_loop():
@@ -62,6 +62,7 @@ def _run_mode(journal: Journal, mode: Mode, state: State, span: Span, closes_epo
     """Saves on the clock, on a signal, and at the end along with the mode's row of metrics."""
     ledger, steps = journal.ledger, span.last - span.first
     label = progress.title(mode.name, span.epoch, mode.settings.n_epochs)
+    ledger.open_mode(mode.name)
     began, step = time.monotonic() - ledger.seconds, span.now
     try:
         with (
@@ -80,7 +81,7 @@ def _run_mode(journal: Journal, mode: Mode, state: State, span: Span, closes_epo
         row = {name: total / steps for name, total in ledger.totals.items()}
         row = {"steps": steps * mode.steps_in_each(), **row, **mode.finish(state, span)}
         row = ledger.close_mode(mode.name, row, seconds=time.monotonic() - began)
-        if mode.changes_policy:
+        if mode.changes_policy or closes_epoch:
             journal.export(state)
         if closes_epoch:
             ledger.close_epoch()

@@ -9,18 +9,16 @@ import numpy as np
 from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
-from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL, EpisodeStore
 from simple_rl.data.replay import Replay
 from simple_rl.pipeline import dreaming, request
 from simple_rl.pipeline.state import MODEL_WEIGHTS, stored_codecs
-from simple_rl.run import archive, trees
+from simple_rl.run import trees
 from simple_rl.run.checkpoints import Checkpoints
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
-from simple_rl.run.ledger import Ledger
+from simple_rl.run.ledger import Ledger, Manifest
 from simple_rl.training import devices
-from simple_rl.world.model import WorldModel
 from simple_rl.world.simulator import Dream, Simulator
 
 
@@ -57,17 +55,17 @@ class TrainedWorld:
             self.replay.extend(store.episodes(epoch))
         self.buffer = self.replay.buffer()
         weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
-        self.arrays: tuple[WorldModel, Buffer] = jax.device_put((weights, self.buffer))
-        self.time_limit: int | None = archive.read_json(directory.manifest)["time_limit"]
+        self.arrays: dreaming.Learned = jax.device_put((weights, self.buffer))
+        self.time_limit: int | None = Manifest.read(directory).time_limit
 
-    def simulator(self, arrays: tuple[WorldModel, Buffer]) -> Simulator:
-        return dreaming.simulator(self.settings, self.codecs, *arrays)
+    def simulator(self, arrays: dreaming.Learned) -> Simulator:
+        return dreaming.simulator(self.settings, self.codecs, arrays)
 
     def replayed(self, rows: NDArray[np.int32], steps: int, copies: int) -> Replayed:
         """An ensemble's members each dream the same number of the copies."""
         copies = -(-copies // self.members) * self.members
 
-        def replay(arrays: tuple[WorldModel, Buffer], rows: Int[Array, " starts"]) -> Any:
+        def replay(arrays: dreaming.Learned, rows: Int[Array, " starts"]) -> Any:
             world, table = self.simulator(arrays), arrays[1].table
 
             def step(dream: Dream, each: tuple[Array, Array]) -> tuple[Dream, Any]:

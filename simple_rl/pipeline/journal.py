@@ -12,11 +12,11 @@ from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline import request
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.pipeline.state import State
-from simple_rl.run import archive, files, metrics, trees
+from simple_rl.run import files, metrics, trees
 from simple_rl.run.checkpoints import Checkpoint, Checkpoints, check_finite
 from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import DamageError, Error, Interrupted
-from simple_rl.run.ledger import Ledger
+from simple_rl.run.errors import DamageError, Error
+from simple_rl.run.ledger import Ledger, Manifest
 from simple_rl.run.restarter import RECORD, Record
 from simple_rl.run.shards import Shard
 from simple_rl.run.signals import stop
@@ -49,33 +49,29 @@ class Journal:
     @contextmanager
     def writing(self, codecs: Codecs, time_limit: int | None) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
-        directory, self._codecs = self.directory, codecs
+        directory, resolved, self._codecs = self.directory, self._resolved, codecs
         with ExitStack() as stack:
             stack.enter_context(directory.signed())
-            folders = [str(folder) for folder in self._resolved.folders]
-            manifest = {
-                "spaces": codecs.to_json(),
-                "time_limit": time_limit,
-                "import_folders": folders,
-            }
-            files.write_if_changed(directory.manifest, archive.json_bytes(manifest))
-            files.write_if_changed(directory.config, self._resolved.text.encode())
+            folders = [str(folder) for folder in resolved.folders]
+            n_epochs = resolved.settings.n_epochs
+            Manifest(resolved.text, n_epochs, folders, codecs.to_json(), time_limit).write(
+                directory
+            )
             self._checkpoints.drop_after(self.saved.step if self.saved else 0)
             for leftover in [directory.failure, *directory.path.rglob(f"*{files.PARTIAL}")]:
                 leftover.unlink(missing_ok=True)
             files.cut(directory.metrics, self.ledger.metrics_size)
             for shard in [self.evaluations, *self.store.shards]:
                 files.cut(shard.path, shard.size)
-            if self._resolved.settings.saving.tensorboard:
+            if resolved.settings.saving.tensorboard:
                 board = metrics.RowBoard(directory.board, directory.manifest.stat().st_mtime)
                 self._board = stack.enter_context(closing(board))
                 board.add_rows(self._rows)
             try:
                 yield
             except Exception as error:
-                if not isinstance(error, Interrupted):
-                    with suppress(Error):
-                        files.write_atomically(directory.failure, f"{error}\n".encode())
+                with suppress(Error):
+                    files.write_atomically(directory.failure, f"{error}\n".encode())
                 raise
 
     @property
@@ -98,6 +94,8 @@ class Journal:
 
     def export(self, state: State, best: bool = False) -> None:
         settings, policy = self._resolved.settings, state.agent.policy
+        if settings.recording:
+            return
         check_finite(trees.to_arrays(state))
         env = request.portable(settings.env)
         content = policy_bytes(

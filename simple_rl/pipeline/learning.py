@@ -1,5 +1,6 @@
 """The modes that train: the world model on real steps, and the policy on dreamed or real ones."""
 
+import abc
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,6 +19,7 @@ from simple_rl.pipeline.state import State, model_loop, trunk_to_model, trunk_to
 from simple_rl.run import seeds
 from simple_rl.run.metrics import Row
 from simple_rl.training import devices
+from simple_rl.training.loop import Loop
 from simple_rl.training.slices import Ramp, Slices
 from simple_rl.training.tasks import Scalars
 from simple_rl.training.update import train_step
@@ -31,7 +33,7 @@ class TrainModel(Mode):
     name = "world_model"
 
     @functools.cached_property
-    def _loop(self) -> Any:
+    def _loop(self) -> Loop:
         return model_loop(self.settings)
 
     def steps(self, epoch: int) -> int:
@@ -43,25 +45,20 @@ class TrainModel(Mode):
     def work(self, state: State, span: Span) -> Work:
         settings, model = self.settings, state.model
         assert model is not None
-        buffer, is_first = self.context.buffer(span.epoch), span.first == 0
+        buffer = self.context.buffer(span.epoch)
         if span.now == span.first:
             weights = jax.device_get(model.weights).adapted(self.context.replay.statistics())
             model = model._replace(weights=weights)
-        rate = 1.0 if is_first else settings.trainer.later_rate
+        rate = settings.trainer.later_rate if span.epoch > settings.model_free_epochs else 1.0
         ramp = Ramp(span.first, span.last, rate, rate * settings.trainer.final_rate)
-        for model, step, reports in self._loop.advance(model, buffer, span.now, span.last, ramp):  # noqa: B020
-            state = state._replace(model=model)
-            starts_policy = settings.policy_from_model and is_first and step == span.last
-            if starts_policy or settings.share_trunk:
-                state = trunk_to_policy(state, both_towers=starts_policy)
-            yield state, step, reports
+        for trained, step, reports in self._loop.advance(model, buffer, span.now, span.last, ramp):
+            state = state._replace(model=trained)
+            yield trunk_to_policy(state) if settings.share_trunk else state, step, reports
 
     def finish(self, state: State, span: Span) -> Row:
         assert state.model is not None
         buffer = self.context.buffer(span.epoch)
-        return (
-            self._loop.evaluate(state.model.weights, buffer) if int(buffer.held_out.count) else {}
-        )
+        return self._loop.evaluate(state.model.weights, buffer) if int(buffer.held_out.size) else {}
 
 
 class TrainPolicy(Mode):
@@ -74,14 +71,15 @@ class TrainPolicy(Mode):
         seed = seeds.derive(self.settings.seed, self.name)
         self._slices = Slices(self._iteration, self.name, seed)
 
-    def _iteration(self, agent: Any, data: Any, *clock: Any) -> tuple[Any, Scalars]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _iteration(self, agent: Agent, data: Any, *clock: Any) -> tuple[Agent, Scalars]:
+        """One local step, as a pure function. `clock` holds the fields of a `Clock`."""
 
     def _train(self, state: State, data: Any, span: Span) -> Work:
-        settings, agent = self.settings, state.agent
+        settings = self.settings
         decays = settings.final_epoch_decay and span.epoch + 1 == settings.n_epochs
         ramp = Ramp(span.first, span.last, 1.0, 0.0 if decays else 1.0)
-        for agent, step, reports in self._slices.run(agent, data, span.now, span.last, ramp):  # noqa: B020
+        for agent, step, reports in self._slices.run(state.agent, data, span.now, span.last, ramp):
             state = state._replace(agent=agent)
             yield trunk_to_model(state) if settings.share_trunk else state, step, reports
 
@@ -127,21 +125,22 @@ class TrainInDreams(TrainPolicy):
         if self._compiling:
             self._compiling.result()
         data = state.model.weights, self.context.buffer(span.epoch)
+        if span.now == 0 and (self.settings.policy_from_model or self.settings.share_trunk):
+            state = trunk_to_policy(state, both_towers=self.settings.policy_from_model)
         return self._train(self._adapted(state, span), data, span)
 
     def finish(self, state: State, span: Span) -> Row:
         assert state.model is not None
         context = self.context
         length = min(context.envs.time_limit or context.replay.longest_episode, LONGEST_DREAM)
-        arrays = devices.replicate(
-            (state.model.weights, context.buffer(span.epoch), state.agent.policy)
-        )
+        world = state.model.weights, context.buffer(span.epoch)
+        arrays = devices.replicate((world, state.agent.policy))
         seed = np.uint32(seeds.derive(self.settings.seed, "dreamed return", span.epoch))
         return {"dreamed_return": float(self._dreamed_return(*arrays, seed, np.int32(length)))}
 
     def _iteration(self, agent: Agent, data: Any, *clock: Any) -> tuple[Agent, Scalars]:
         dream_key, key = jax.random.split(clock[0])
-        rollout = dreaming.dream(self.settings, self.context.codecs, *data, agent.policy, dream_key)
+        rollout = dreaming.dream(self.settings, self.context.codecs, data, agent.policy, dream_key)
         agent, report = self.settings.learner.update(agent, rollout, Clock(key, *clock[1:]))
         return agent, report | {"reward_per_step": rollout.outcomes.rewards.mean()}
 

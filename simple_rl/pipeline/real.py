@@ -57,7 +57,7 @@ class Collect(Mode):
         returns = [entry.total_reward for entry in entries if entry.ended]
         if not returns and span.epoch == 0:
             log.warning(
-                "no episode ended within the epoch's %d steps: each is cut there, as by a time limit",
+                "no episode ended in the epoch's %d steps: each is cut there, as by a time limit",
                 span.last - span.first,
             )
         reward = sum(entry.total_reward for entry in entries) / (span.last - span.first)

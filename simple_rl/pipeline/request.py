@@ -1,4 +1,4 @@
-"""From what the user asked for to the settings of a run, new or resumed. Nothing is written."""
+"""From what the user asked for to the settings of a run, new or resumed."""
 
 import dataclasses
 import os
@@ -9,9 +9,10 @@ from typing import Any
 
 from simple_rl.envs import making
 from simple_rl.pipeline.settings import Resolved, SimPLe, resolve
-from simple_rl.run import archive, config
+from simple_rl.run import config, files
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
+from simple_rl.run.ledger import Manifest
 
 GENERAL_PRESET = "base"
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
@@ -29,23 +30,21 @@ def requested(
         short["Env.id"] = None if callable(env) else env
     lines = [*bindings, *(f"{key}={value!r}" for key, value in short.items())]
     named = RunDirectory(output_dir) if output_dir is not None else None
-    begun = named if named and named.begun else None
-    base = sources or [begun.config if begun else GENERAL_PRESET]
-    table = _anchored(config.read(base, lines))
-    resolved = resolve(table, [*_import_folders(begun), *_folders_of_runs(sources)])
+    resumed = [named] if named and named.begun else []
+    if sources or not resumed:
+        table = config.read(sources or [GENERAL_PRESET], lines)
+    else:
+        table = config.read([_own_config(resumed[0])], lines)
+    repeated = [RunDirectory(Path(each).parent) for each in sources]
+    resolved = resolve(_anchored(table), _import_folders([*resumed, *repeated]))
     check(resolved.settings)
-    if named is None:
-        chosen = sources and Path(sources[-1]).stem
-        env_name = (
-            getattr(env, "__name__", None) or re.split("[:/]", str(resolved.settings.env.id))[-1]
-        )
-        name = "-".join(filter(None, [chosen or None, env_name if env or not chosen else None]))
-        named = RunDirectory(Path("runs") / f"{name}-{resolved.settings.seed}")
-    return resolved, named
+    return resolved, named or RunDirectory(_default_directory(sources, env, resolved.settings))
 
 
 def stored(directory: RunDirectory) -> Resolved:
-    return resolve(config.read([directory.config]), _import_folders(directory))
+    return resolve(
+        config.read_stored(Manifest.read(directory).config), _import_folders([directory])
+    )
 
 
 def check_changes(old: Resolved, new: Resolved, directory: RunDirectory) -> None:
@@ -65,27 +64,27 @@ def check_changes(old: Resolved, new: Resolved, directory: RunDirectory) -> None
 
 def check(settings: SimPLe) -> None:
     """Refuses settings that are each in range but cannot work together."""
-    s = settings
-    has_data = s.initial_episodes is not None
+    has_data, trainer = settings.initial_episodes is not None, settings.trainer
+    with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
+    wanting = [name for name in with_model if getattr(settings, name)]
+    members = getattr(settings.model, "members", 1)
     problems = {
         "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
-            not s.real_steps_per_epoch and not s.cloning.steps and (not has_data or s.model is None)
+            not (settings.real_steps_per_epoch or settings.cloning.steps)
+            and not (has_data and settings.model)
         ),
         "SimPLe.real_streams is larger than SimPLe.real_steps_per_epoch": (
-            0 < s.real_steps_per_epoch < s.real_streams
+            0 < settings.real_steps_per_epoch < settings.real_streams
         ),
-        f"learning from real steps needs SimPLe.temperature = 1, not {s.temperature}": (
-            s.learns_from_real(0) and s.temperature != 1
+        f"learning from real steps needs SimPLe.temperature = 1, not {settings.temperature}": (
+            settings.learns_from_real(0) and settings.temperature != 1
         ),
         "Cloning.steps and SimPLe.initial_share need SimPLe.initial_episodes": (
-            not has_data and (s.cloning.steps > 0 or s.initial_share is not None)
+            not has_data and (settings.cloning.steps or settings.initial_share is not None)
         ),
-        "initial_model, policy_from_model, share_trunk, reward_fn and done_fn need a SimPLe.model": (
-            s.model is None
-            and any([s.initial_model, s.policy_from_model, s.share_trunk, s.reward_fn, s.done_fn])
-        ),
-        "world_model/Trainer.batch_size must be a multiple of its Optimizer.micro_batches": (
-            s.trainer.batch_size % s.trainer.optimizer.micro_batches > 0
+        f"SimPLe.{', '.join(wanting)} needs a SimPLe.model": wanting and settings.model is None,
+        f"a batch or micro-batch is too small to share among the model's {members} members": (
+            trainer.batch_size < members * trainer.optimizer.micro_batches
         ),
     }
     for problem, present in problems.items():
@@ -118,12 +117,21 @@ def _anchored(table: config.Config) -> config.Config:
     return table
 
 
-def _import_folders(directory: RunDirectory | None) -> list[Path]:
-    if directory is None or not directory.manifest.is_file():
-        return []
-    return [Path(folder) for folder in archive.read_json(directory.manifest)["import_folders"]]
+def _own_config(directory: RunDirectory) -> Path:
+    if not directory.config.exists():  # As after a kill in the run's first moment.
+        files.write_atomically(directory.config, Manifest.read(directory).config.encode())
+    return directory.config
 
 
-def _folders_of_runs(sources: Sequence[config.Source]) -> list[Path]:
-    runs = (RunDirectory(Path(each).parent) for each in sources if Path(each).name == "config.gin")
-    return [folder for run in runs for folder in _import_folders(run)]
+def _import_folders(directories: Sequence[RunDirectory]) -> list[Path]:
+    manifests = [Manifest.read(directory) for directory in directories if directory.begun]
+    return [Path(folder) for manifest in manifests for folder in manifest.import_folders]
+
+
+def _default_directory(
+    sources: Sequence[config.Source], env: str | making.Factory | None, settings: SimPLe
+) -> Path:
+    parts = [Path(source).stem for source in sources[-1:]]
+    if env or not parts:
+        parts.append(re.split("[:/]", settings.env.id or getattr(env, "__name__", "env"))[-1])
+    return Path("runs") / "-".join([*parts, str(settings.seed)])

@@ -42,7 +42,7 @@ def evaluate(
     if settings.id is None:
         raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")
     limit, scores = max_steps or limit, []
-    rendering = {"render_mode": "rgb_array"} if on_frame else {}
+    rendering: dict[str, Any] = {"render_mode": "rgb_array"} if on_frame else {}
     with closing(making.maker(settings, **rendering)()) as made:
         codecs = Codecs.of(made.observation_space, made.action_space)
         codecs.check_same(policy.codecs, "the policy")

@@ -1,6 +1,6 @@
 """The loop's settings, and their making from gin. `configs/base.gin` explains each."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -119,7 +119,7 @@ class Resolved:
     settings: SimPLe
     values: dict[str, str]  # Every value in force, as gin text.
     imports: list[str]
-    folders: list[Path]  # Where the imports were looked for.
+    folders: list[Path]  # Where the imports were found.
 
     @property
     def text(self) -> str:
@@ -130,7 +130,7 @@ class Resolved:
         return "\n".join("".join(sorted(lines)) for lines in sections.values() if lines)
 
 
-def resolve(config: Config, folders: Iterable[Path] = ()) -> Resolved:
+def resolve(config: Config, folders: Sequence[Path] = ()) -> Resolved:
     known = {"optax": optax, **{each.__name__: each for each in CONFIGURABLES}}
     builder = Builder(config, known, folders)
     settings = builder.build(Reference("SimPLe", call=True))

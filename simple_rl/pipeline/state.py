@@ -12,10 +12,11 @@ from simple_rl.agents.learner import Agent
 from simple_rl.data.batches import Batch, Buffer
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline.settings import SimPLe
-from simple_rl.run import archive, seeds, trees
+from simple_rl.run import seeds, trees
 from simple_rl.run.checkpoints import Checkpoints
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
+from simple_rl.run.ledger import Manifest
 from simple_rl.training.loop import Loop, TrainState
 from simple_rl.training.tasks import Batches, EvalTask, Task, Terms
 from simple_rl.training.warm_start import take_weights
@@ -65,11 +66,17 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
         _check_trunks(model, policy.actor, settings)
 
     def start(model: WorldModel | None, policy: Any) -> State:
-        trained = model and model_loop(settings).start(model)
+        trained = None if model is None else model_loop(settings).start(model)
         cloning = settings.cloning.task(1).start(policy) if settings.cloning.steps else None
         return State(trained, Agent(policy, settings.learner.start(policy)), cloning)
 
-    state: State = jax.device_get(jax.jit(start)(model, policy))
+    try:
+        state: State = jax.device_get(jax.jit(start)(model, policy))
+    except (TypeError, AttributeError) as error:
+        raise UsageError(
+            "Optimizer.optimizer must be a function of the learning rate, like @optax.adam, and the "
+            f"learning_rate a number or a schedule, like @optax.linear_schedule(): {error}"
+        ) from error
     return state
 
 
@@ -91,10 +98,10 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
 
 
 def stored_codecs(directory: RunDirectory) -> Codecs:
-    return Codecs.from_json(archive.read_json(directory.manifest)["spaces"])
+    return Codecs.from_json(Manifest.read(directory).spaces)
 
 
-def trunk_to_policy(state: State, both_towers: bool) -> State:
+def trunk_to_policy(state: State, both_towers: bool = False) -> State:
     assert state.model is not None
     policy: Any = state.agent.policy
     towers = {"actor": policy.actor, "critic": policy.critic if both_towers else None}

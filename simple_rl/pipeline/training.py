@@ -1,35 +1,20 @@
-"""`train` and `collect`: every check comes first, and only then is anything written."""
+"""`train` and `collect`."""
 
-import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from simple_rl.agents.acting import Actor
 from simple_rl.agents.saved import load_policy
-from simple_rl.data.episodes import INITIAL
-from simple_rl.data.importing import read_episodes
-from simple_rl.data.replay import Replay
 from simple_rl.envs import making
-from simple_rl.envs.codec import Codecs
 from simple_rl.envs.playing import random_player
-from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline import driver, request
-from simple_rl.pipeline.journal import Journal
-from simple_rl.pipeline.mode import Context
+from simple_rl.pipeline.opening import opened
 from simple_rl.pipeline.real import Collect
-from simple_rl.pipeline.settings import Resolved
-from simple_rl.pipeline.state import State, first_state, stored_codecs, with_earlier_model
-from simple_rl.run import archive, ledger
+from simple_rl.run import ledger
 from simple_rl.run.config import Source
-from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
 from simple_rl.run.signals import stop
-from simple_rl.training import devices
-from simple_rl.world.simulator import Rules
 
-log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 
 
@@ -63,7 +48,7 @@ def train(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
-        with _opened(resolved, directory, env if callable(env) else None, accept_changes) as run:
+        with opened(resolved, directory, env if callable(env) else None, accept_changes) as run:
             if run:
                 driver.train_epochs(*run, callback)
     return ledger.status(directory)
@@ -88,70 +73,9 @@ def collect(
         only_collecting.append(f"SimPLe.recording={loaded.name if loaded else 'random'!r}")
         lines = [*bindings, *only_collecting]
         resolved, directory = request.requested(["base"], output_dir, seed, lines, env)
-        with _opened(resolved, directory, acting=loaded and loaded.codecs) as run:
+        with opened(resolved, directory, acting=loaded.codecs if loaded else None) as run:
             if run:
                 context, state = run
                 player = loaded.player if loaded else random_player(context.codecs.layouts.action)
                 driver.run_epochs(context, [Collect(context, player)], state)
     return ledger.status(directory)
-
-
-@contextmanager
-def _opened(
-    resolved: Resolved,
-    directory: RunDirectory,
-    factory: making.Factory | None = None,
-    accept_changes: bool = False,
-    acting: Codecs | None = None,
-) -> Iterator[tuple[Context, State] | None]:
-    """The run, locked and ready to go on, or None if it is finished."""
-    settings = resolved.settings
-    devices.set_up_jax()
-    directory.check_usable()
-    with ExitStack() as stack:
-        if resuming := directory.begun:
-            stack.enter_context(directory.locked())
-            if not accept_changes:
-                request.check_changes(request.stored(directory), resolved, directory)
-        journal = Journal(directory, resolved)
-        if journal.finished:
-            log.info("%s is finished; raise SimPLe.n_epochs to train on", directory.path)
-            codecs = stored_codecs(directory)
-            state = journal.restore(first_state(settings, codecs))
-            with journal.writing(codecs, archive.read_json(directory.manifest)["time_limit"]):
-                if not settings.recording:
-                    journal.export(state)
-            yield None
-            return
-
-        workers = min(settings.real_workers or os.cpu_count() or 1, settings.real_streams)
-        envs = stack.enter_context(closing(RealEnvs(making.maker(settings.env, factory), workers)))
-        codecs = Codecs.of(*envs.spaces)
-        if resuming:
-            codecs.check_same(stored_codecs(directory), f"the run {directory.path}")
-        if acting:
-            codecs.check_same(acting, "the policy")
-        Rules(codecs, settings.reward_fn, settings.done_fn).check()
-        state = journal.restore(first_state(settings, codecs))
-        if settings.initial_model and not journal.saved:
-            state = with_earlier_model(state, settings.initial_model, codecs)
-        initial = []
-        if settings.initial_episodes and not journal.store.entries(INITIAL):
-            initial = read_episodes(settings.initial_episodes, codecs)
-        to_come = (settings.n_epochs - journal.ledger.epoch) * settings.real_steps_per_epoch
-        past = sum(journal.store.steps(epoch) for epoch in range(INITIAL, journal.ledger.epoch))
-        steps = past + sum(episode.steps for episode in initial) + to_come
-        replay = Replay(codecs, steps, settings.trainer.held_out, settings.initial_share)
-
-        stop.check()
-        if not resuming:
-            stack.enter_context(directory.locked())
-            directory.check_still_new()
-        stack.enter_context(journal.writing(codecs, envs.time_limit))
-        if initial:
-            journal.store.add_initial(initial)
-            initial.clear()
-        if not journal.saved:
-            journal.save(state)
-        actor = Actor(state.agent.policy, settings.policy.frames)
-        yield Context(settings, codecs, envs, journal, actor, replay), state

@@ -38,7 +38,7 @@ class WorldEnv(gymnasium.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         world, beginnings = self._world, self._world.buffer.beginnings
-        row = beginnings.rows[self.np_random.integers(int(beginnings.count))]
+        row = beginnings.rows[self.np_random.integers(int(beginnings.size))]
         self._dream, self._steps = self._begin(world.arrays, row), 0
         self._member = np.int32(self.np_random.integers(world.members))
         return world.codecs.observation.decode(np.asarray(world.buffer.table.observations[row])), {}

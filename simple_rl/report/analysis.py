@@ -67,8 +67,8 @@ def error_by_horizon(world: TrainedWorld) -> tuple[NDArray[Any], NDArray[Any]]:
 
     Real entries count in standard deviations of the data; a wrong class counts 1.
     """
-    pool = world.buffer.held_out if world.buffer.held_out.count else world.buffer.training
-    rows = np.asarray(pool.rows[: int(pool.count)])
+    pool = world.buffer.held_out if world.buffer.held_out.size else world.buffer.training
+    rows = np.asarray(pool.rows[: int(pool.size)])
     replayed = world.replayed(rows[:: -(-len(rows) // STARTS)], HORIZON, COPIES)
     deviation = world.replay.statistics().observations.deviation
     reals, truth, counts = len(deviation), replayed.observations, replayed.real.sum(0)

@@ -24,7 +24,7 @@ def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50) -> 
     format = check_output(output, (".png", ".svg", ".pdf"))
     world = TrainedWorld(run)
     beginnings, remaining = world.buffer.beginnings, np.asarray(world.buffer.table.remaining)
-    rows = np.asarray(beginnings.rows[: int(beginnings.count)])
+    rows = np.asarray(beginnings.rows[: int(beginnings.size)])
     # An epoch's last episode may be a stump.
     rows = rows[remaining[rows] >= min(steps, np.median(remaining[rows]))][-episodes:]
     replayed = world.replayed(rows, min(steps, remaining[rows].max()), COPIES)

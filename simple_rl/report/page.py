@@ -34,7 +34,7 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         directory = RunDirectory.existing(path)
-        bindings = config.read([directory.config]).bindings
+        bindings = config.read_stored(ledger.Manifest.read(directory).config).bindings
         values = {key: config.literal(binding.value) for key, binding in bindings.items()}
         return cls(path, ledger.status(directory), ledger.read_metrics(directory), values)
 

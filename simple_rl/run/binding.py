@@ -8,7 +8,7 @@ import inspect
 import logging
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,18 +31,22 @@ class Builder:
     """
 
     def __init__(
-        self, config: Config, known: Mapping[str, Any], folders: Iterable[Path] = ()
+        self, config: Config, known: Mapping[str, Any], folders: Sequence[Path] = ()
     ) -> None:
         self.in_force: dict[str, str] = {}  # Every value that went into something, as gin text.
         self.imports = list(dict.fromkeys(each.statement.format() for each in config.imports))
-        self.folders = list(dict.fromkeys([*(each.folder for each in config.imports), *folders]))
+        self.folders: list[Path] = []  # Where the imported modules lie, if not installed.
         self._names = dict(known)
         self._built_in = [target for target in known.values() if callable(target)]
         self._built: list[tuple[str, Target]] = []
         self._used: set[str] = set()
-        for statement, where, _ in config.imports:
-            with _importing_from([*self.folders, Path.cwd()]):
+        for statement, where, beside in config.imports:
+            places = [beside, *folders, Path.cwd()]
+            with _importing_from(places):
                 self._names[statement.bound_name()] = _import(statement, where)
+            top = statement.module.partition(".")[0]
+            found = [x for x in places if (x / f"{top}.py").exists() or (x / top).is_dir()]
+            self.folders += [folder for folder in found[:1] if folder not in self.folders]
         self._bindings = config.bindings
         self._targets = {key: self._target_of(key) for key in config.bindings}
 

@@ -55,11 +55,6 @@ class Config:
     bindings: dict[str, Binding] = field(default_factory=dict)  # By `scope/Name.parameter`.
     imports: list[Import] = field(default_factory=list)
 
-    def value(self, key: str) -> Any:
-        if key not in self.bindings:
-            raise UsageError(f"the config does not set {key}")
-        return self.bindings[key].value
-
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(PRESETS.glob("*.gin"))}
@@ -72,6 +67,13 @@ def read(sources: Sequence[Source], bindings: Sequence[str] = ()) -> Config:
         reader.read_file(_locate(source), ())
     for text in bindings:
         reader.read_text(text, None, ())
+    return reader.finish()
+
+
+def read_stored(text: str) -> Config:
+    """The config that a run's manifest holds."""
+    reader = _Reader()
+    reader.read_text(text, Path("run.json"), ())
     return reader.finish()
 
 
@@ -139,7 +141,7 @@ class _Reader:
 
     def read_text(self, text: str, path: Path | None, includers: tuple[Path, ...]) -> None:
         folder = path.parent if path else Path()
-        ours = path is not None and (folder == PRESETS or (folder / "run.json").exists())
+        ours = path is not None and (folder == PRESETS or path.name == "run.json")
         for statement, where in _statements(text, path):
             match statement:
                 case config_parser.IncludeStatement(filename=name):

@@ -33,16 +33,16 @@ class RunDirectory:
     def existing(cls, path: str | os.PathLike[str]) -> "RunDirectory":
         directory = cls(path)
         if not directory.begun:
-            raise UsageError(f"{path} is no run directory: it lacks run.json or config.gin")
+            raise UsageError(f"{path} is no run directory: it has no run.json")
         return directory
 
     @property
     def begun(self) -> bool:
-        return self.manifest.is_file() and self.config.is_file()
+        return self.manifest.is_file()
 
     def check_usable(self) -> None:
         """Refuses a folder of the user's own, and a run that is live."""
-        if self.path.exists() and not self.manifest.is_file():
+        if self.path.exists() and not self.begun:
             ours = {self.lock.name, self.manifest.name + files.PARTIAL}
             if not self.path.is_dir() or {entry.name for entry in self.path.iterdir()} - ours:
                 raise UsageError(f"{self.path} is not empty and is no run; it was left alone")

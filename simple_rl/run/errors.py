@@ -1,6 +1,7 @@
 """The ways in which a command ends early, each with its exit code."""
 
 import difflib
+import os
 from collections.abc import Iterable
 
 
@@ -20,13 +21,16 @@ class DamageError(Error):
     """A stored file does not hold what was written to it."""
 
 
-class Interrupted(Error):
-    """A signal stopped the work, and what was finished is saved."""
+class Interrupted(SystemExit):
+    """A signal stopped the work. Left uncaught, it ends the program with exit code 75."""
 
     exit_code = 75
 
     def __init__(self) -> None:
-        super().__init__("stopped by a signal; the work is saved, and the same command resumes")
+        super().__init__(self.exit_code)
+
+    def __str__(self) -> str:
+        return "stopped by a signal; the work is saved, and the same command resumes"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -40,3 +44,11 @@ def missing_extra(need: str, extra: str) -> UsageError:
     return UsageError(
         f"{need} needs the extra '{extra}': in the simple-rl checkout, run pip install '.[{extra}]'"
     )
+
+
+def check_memory(needed: int, what: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise UsageError(
+            f"{what} need {needed / 1e9:,.1f} GB of memory; this machine has {memory / 1e9:,.1f} GB"
+        )

@@ -1,18 +1,45 @@
-"""What a run's checkpoint holds beside its arrays, and how a run stands by that."""
+"""What a run records about itself beside its arrays, and how it stands by that."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from simple_rl.run import config, metrics
+from simple_rl.run import archive, files, metrics
 from simple_rl.run.checkpoints import Checkpoints
 from simple_rl.run.directory import RunDirectory
 
 
+@dataclass(frozen=True)
+class Manifest:
+    """`run.json`. It has the config as it was last accepted, since users may edit `config.gin`."""
+
+    config: str
+    n_epochs: int
+    import_folders: list[str]
+    spaces: dict[str, Any]
+    time_limit: int | None
+
+    @classmethod
+    def read(cls, directory: RunDirectory) -> "Manifest":
+        return cls(**archive.read_json(directory.manifest))
+
+    def write(self, directory: RunDirectory) -> None:
+        """The manifest marks the folder as a run, so a new one gets it first; else it goes last."""
+        contents = {
+            directory.config: self.config.encode(),
+            directory.manifest: archive.json_bytes(asdict(self)),
+        }
+        for path in contents if directory.begun else reversed(contents):
+            files.write_if_changed(path, contents[path])
+
+
 @dataclass
 class Ledger:
+    """The notes of a run's checkpoint."""
+
     epoch: int = 0  # Epochs finished.
     local_steps: dict[str, int] = field(default_factory=dict)
     epoch_began_at: dict[str, int] = field(default_factory=dict)  # Local steps, by mode.
+    modes_done: list[str] = field(default_factory=list)  # In this epoch.
     eval_steps: int = 0
     eval_return: float | None = None
     score: float | None = None  # Of the epoch's evaluation, or else of its collection.
@@ -21,6 +48,7 @@ class Ledger:
     evaluations_size: int = 0
     episode_sizes: dict[str, int] = field(default_factory=dict)  # By shard.
     # Of the mode under way: its time so far, and the sums of what its steps reported.
+    under_way: str | None = None
     seconds: float = 0.0
     totals: dict[str, float] = field(default_factory=dict)
 
@@ -28,9 +56,21 @@ class Ledger:
     def real_steps(self) -> int:
         return self.local_steps.get("collect", 0)
 
+    def target(self, mode: str, steps: int) -> int:
+        """The local step at which the mode ends this epoch, even if its settings changed midway."""
+        done = self.local_steps.get(mode, 0)
+        if mode in self.modes_done:
+            return done
+        return max(self.epoch_began_at.get(mode, 0) + steps, done + 1)
+
+    def open_mode(self, mode: str) -> None:
+        if self.under_way != mode:
+            self.under_way, self.seconds, self.totals = mode, 0.0, {}
+
     def close_mode(self, mode: str, values: metrics.Row, seconds: float) -> metrics.Row:
         """The mode's row of metrics."""
-        self.seconds, self.totals = 0.0, {}
+        self.under_way = None
+        self.modes_done.append(mode)
         if mode in ("collect", "eval"):
             self.score = values.get("return")
         timing = {"seconds": seconds, "steps_per_second": values["steps"] / seconds}
@@ -38,7 +78,7 @@ class Ledger:
 
     def close_epoch(self) -> None:
         self.epoch, self.epoch_began_at = self.epoch + 1, dict(self.local_steps)
-        self.seconds, self.totals = 0.0, {}
+        self.modes_done, self.under_way = [], None
 
 
 def read_ledger(directory: RunDirectory) -> Ledger:
@@ -54,7 +94,7 @@ def read_metrics(directory: RunDirectory) -> list[metrics.Row]:
 def status(directory: RunDirectory) -> dict[str, Any]:
     live = directory.live  # Asked first, or a run that ends just now would seem stopped.
     ledger = read_ledger(directory)
-    n_epochs = config.read([directory.config]).value("SimPLe.n_epochs")
+    n_epochs = Manifest.read(directory).n_epochs
     if live:
         state = "running"
     elif directory.failure.exists():

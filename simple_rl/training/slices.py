@@ -31,7 +31,7 @@ class Ramp(NamedTuple):
 
     def at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         share = jnp.clip((step - self.first) / jnp.maximum(self.last - self.first, 1), 0, 1)
-        return jnp.float32(self.start + share * (self.end - self.start))
+        return jnp.asarray(self.start + share * (self.end - self.start), jnp.float32)
 
 
 class NotFinite(FloatingPointError):

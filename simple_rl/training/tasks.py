@@ -46,7 +46,7 @@ class Optimizer:
     learning_rate: Positive | Schedule = 1e-3
     optimizer: Callable[..., Any] = function("optax.adam", optax.adam)
     max_gradient_norm: Positive | None = None
-    micro_batches: Size = 1  # More save memory, and give the same update.
+    micro_batches: Size = 1  # Or the next divisor of the batch. They give the same update.
     rematerialize: bool = False  # Saves memory by computing activations again for the gradient.
 
     def at(self, step: Int[Array, ""], factor: ArrayLike = 1.0) -> optax.GradientTransformation:

@@ -63,9 +63,8 @@ def _gradients(task: Task, trained: Any, rest: Any, examples: Any) -> tuple[Any,
 
     remember = jax.checkpoint if task.optimizer.rematerialize else lambda function: function
     differentiate = jax.grad(remember(objective), has_aux=True)
-    parts = task.optimizer.micro_batches
-    if batch_size(examples) % parts:
-        raise ValueError(f"a batch of {batch_size(examples)} does not divide into {parts} parts")
+    size = batch_size(examples)
+    parts = next((n for n in range(task.optimizer.micro_batches, size) if size % n == 0), size)
     if parts == 1:
         gradients, sums = differentiate(trained, examples)
     else:
@@ -91,7 +90,7 @@ def _means(sums: Sums) -> Scalars:
 
 
 def _ratio(total: ArrayLike, weight: Float[Array, ""]) -> Float[Array, ""]:
-    return total / jnp.where(weight > 0, weight, 1)
+    return jnp.divide(total, jnp.where(weight > 0, weight, 1))
 
 
 def _norms(prefix: str, tree: Any) -> Scalars:

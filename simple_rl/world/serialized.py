@@ -42,7 +42,7 @@ class Serialized(ModelSettings):
 
 
 class SerializedModel(WorldModel):
-    """Reward and termination are read off the last symbol of the observation that they come with."""
+    """Reward and termination are read off the last symbol of the observation after them."""
 
     trunk: Trunk
     symbol_head: Linear

@@ -27,10 +27,10 @@ class PPO(Learner):
     discount: Share = 0.99
     trace_decay: Share = 0.95  # GAE's lambda.
     clip: Positive = 0.2
-    entropy_weight: Weight = 0.003
+    entropy_weight: Weight = 0.01
     value_weight: Weight = 0.5
     passes: Depth = 2
-    minibatches: Depth = 4
+    minibatches: Depth = 8
 
     def start(self, policy: Policy) -> optax.OptState:
         return minibatch_task(self.loss, self.optimizer).start(policy)

@@ -43,9 +43,9 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Dreams:
-    count: Size = 120
-    horizon: Size = 32
-    iterations: Count = 30
+    count: Size = 80
+    horizon: Size = 48
+    iterations: Count = 40
     multipliers: tuple[Weight, ...] = ()
     from_beginnings: Share = 0.0
     penalty: float | None = None

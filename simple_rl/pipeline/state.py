@@ -74,7 +74,7 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
         state: State = jax.device_get(jax.jit(start)(model, policy))
     except (TypeError, AttributeError) as error:
         raise UsageError(
-            "Optimizer.optimizer must be a function of the learning rate, like @optax.adam, and the "
+            "Optimizer.optimizer must be a function of the rate, like @optax.adam, and its "
             f"learning_rate a number or a schedule, like @optax.linear_schedule(): {error}"
         ) from error
     return state

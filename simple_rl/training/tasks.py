@@ -43,9 +43,9 @@ def mask_id(values: Float[Array, "*shape"], targets: Int[Array, "*shape"], id: i
 class Optimizer:
     """Any optax optimiser, as a function of the learning rate, with a rate or a schedule."""
 
-    learning_rate: Positive | Schedule = 1e-3
+    learning_rate: Positive | Schedule = 3e-3
     optimizer: Callable[..., Any] = function("optax.adam", optax.adam)
-    max_gradient_norm: Positive | None = None
+    max_gradient_norm: Positive | None = 1.0
     micro_batches: Size = 1  # Or the next divisor of the batch. They give the same update.
     rematerialize: bool = False  # Saves memory by computing activations again for the gradient.
 
@@ -66,9 +66,9 @@ class Task:
 
     def partition(self, weights: Any) -> tuple[Any, Any]:
         """The weights that this task trains, and the rest."""
-        chosen, rest = eqx.partition(weights, self.trainable(weights) if self.trainable else True)
-        trained, frozen = eqx.partition(chosen, lambda x: not _frozen(x), is_leaf=_frozen)
-        return trained, eqx.combine(rest, frozen, is_leaf=_frozen) if self.trainable else frozen
+        chosen = jax.tree.broadcast(self.trainable(weights) if self.trainable else True, weights)
+        mask = jax.tree.map(lambda x: not _frozen(x) and x, chosen, is_leaf=_frozen)
+        return eqx.partition(weights, mask)
 
     def start(self, weights: Any) -> optax.OptState:
         return self.optimizer.at(jnp.int32(0)).init(self.partition(weights)[0])

@@ -123,7 +123,7 @@ class EnsembleModel(WorldModel):
             observation,
             reward=self.rewards.restore(reward[:, None])[:, 0],
             terminated=jax.random.bernoulli(ending_key, jax.nn.sigmoid(ending)),
-            info={"disagreement": self._disagreement(inputs)},  # Compiled away unless used.
+            info={"disagreement": self._disagreement(inputs, forecast)},  # Free unless it is used.
         )
 
     def adapted(self, statistics: Statistics) -> Self:
@@ -163,14 +163,18 @@ class EnsembleModel(WorldModel):
         return outputs[:, 0], outputs[:, 1] - 3  # Most steps end nothing.
 
     def _by_member(
-        self, body: MLP, head: Linear, inputs: Float[Array, "batch inputs"]
+        self, body: MLP, head: Linear, inputs: Float[Array, "batch inputs"], shift: int = 0
     ) -> Float[Array, "batch outputs"]:
         members, (count, width) = self.settings.members, inputs.shape
         dealt = jnp.pad(inputs, [(0, -count % members), (0, 0)]).reshape(-1, members, width)
-        return jax.lax.collapse(head(body(dealt.swapaxes(0, 1))).swapaxes(0, 1), 0, 2)[:count]
+        outputs = head(body(jnp.roll(dealt, shift, axis=1).swapaxes(0, 1))).swapaxes(0, 1)
+        return jax.lax.collapse(jnp.roll(outputs, -shift, axis=1), 0, 2)[:count]
 
-    def _disagreement(self, inputs: Float[Array, "batch inputs"]) -> Float[Array, " batch"]:
-        everyone = jnp.broadcast_to(inputs, (self.settings.members, *inputs.shape))
-        forecast = self._forecast(self.dynamics_head(self.dynamics(everyone)))
-        variances = forecast.mean.var(0), jax.nn.softmax(forecast.logits).var(0).sum(-1)
-        return jnp.sqrt(jnp.concatenate(variances, axis=-1).mean(-1))
+    def _disagreement(
+        self, inputs: Float[Array, "batch inputs"], own: Forecast
+    ) -> Float[Array, " batch"]:
+        """With the next member only: one more pass estimates the variance among all of them."""
+        other = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs, shift=1))
+        odds = jax.nn.softmax(own.logits) - jax.nn.softmax(other.logits)
+        squares = jnp.concatenate([(own.mean - other.mean) ** 2, (odds**2).sum(-1)], axis=-1)
+        return jnp.sqrt(squares.mean(-1) / 2)

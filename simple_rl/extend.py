@@ -1,0 +1,33 @@
+"""The public interface for world models, learners and supervised tasks of one's own."""
+
+from simple_rl.agents.learner import Agent, Clock, Learner, descend, minibatch_task
+from simple_rl.agents.rollouts import Rollout
+from simple_rl.data.batches import Batch, History
+from simple_rl.run.errors import UsageError
+from simple_rl.training.loop import Loop
+from simple_rl.training.tasks import EvalTask, Frozen, Optimizer, Task, Weighted, mask_id
+from simple_rl.training.warm_start import warm_start
+from simple_rl.world.model import ModelSettings, Prediction, WorldModel
+
+__all__ = [
+    "Agent",
+    "Batch",
+    "Clock",
+    "EvalTask",
+    "Frozen",
+    "History",
+    "Learner",
+    "Loop",
+    "ModelSettings",
+    "Optimizer",
+    "Prediction",
+    "Rollout",
+    "Task",
+    "UsageError",
+    "Weighted",
+    "WorldModel",
+    "descend",
+    "mask_id",
+    "minibatch_task",
+    "warm_start",
+]

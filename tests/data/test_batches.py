@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from simple_rl import UsageError
+from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.envs.codec import Codecs
+from tests.support import episode, replay_of
+
+CODECS = Codecs.of(spaces.Box(-np.inf, np.inf, ()), spaces.Discrete(9))
+
+
+def test_no_window_joins_two_episodes():
+    first = episode([10, 11, 12], [1, 2], [0.1, 0.2], terminated=True)
+    second = episode([20, 21, 22, 23], [3, 4, 5], [0.3, 0.4, 0.5])
+    replay = replay_of(CODECS, [first, second])
+    table = jax.device_put(replay.buffer().table)
+    batch = jax.jit(lambda rows: table.batch(rows, frames=3, steps=2))(replay.step_rows())
+    assert batch.history.observations[..., 0].tolist() == [
+        [10, 10, 10], [10, 10, 11], [20, 20, 20], [20, 20, 21], [20, 21, 22],
+    ]  # fmt: skip
+    assert batch.history.actions[..., 0].tolist() == [[-1, -1], [-1, 1], [-1, -1], [-1, 3], [3, 4]]
+    assert (batch.history_mask == (batch.history.actions[..., 0] >= 0)).all()
+    following = np.where(batch.mask, batch.observations[..., 0], 0)
+    assert following.tolist() == [[11, 12], [12, 0], [21, 22], [22, 23], [23, 0]]
+    assert batch.terminated[:, 0].tolist() == [False, True, False, False, False]
+    assert batch.rewards[:, 0].tolist() == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5])
+
+
+def rows_of(pool):
+    return set(pool.rows[: pool.size].tolist())
+
+
+def test_an_eighth_is_held_out_in_blocks_that_never_change_sides():
+    replay = Replay(CODECS, 640, HeldOut())
+    replay.extend([episode(np.arange(129))])
+    before = replay.buffer()
+    assert rows_of(before.held_out) == {*range(56, 64), *range(120, 128)}
+    replay.extend([episode(np.arange(33))] * 16)
+    after = replay.buffer()
+    assert (after.held_out.size, after.training.size) == (80, 560)
+    assert rows_of(before.held_out) <= rows_of(after.held_out)
+    assert not rows_of(after.held_out) & rows_of(after.training)
+
+
+@pytest.mark.parametrize(("share", "expected"), [(None, 0.9), (0.25, 0.25), (0.0, 0.0)])
+def test_initial_episodes_get_their_share_of_the_draws(share, expected):
+    replay = Replay(CODECS, 100, HeldOut(0), share)
+    replay.extend([episode(np.zeros(91))], initial=True)
+    replay.extend([episode(np.ones(11))])
+    buffer = jax.device_put(replay.buffer())
+    rows = np.asarray(jax.jit(lambda pool: pool.draw(jax.random.key(0), 9000))(buffer.training))
+    assert (rows < 91).mean() == pytest.approx(expected, abs=0.02)
+    assert set(rows) >= set(range(91, 101))
+    assert not {90, 101} & set(rows)  # An episode's last observation begins no step.
+
+
+def test_a_buffer_that_cannot_fit_is_refused_with_the_figure():
+    with pytest.raises(UsageError, match=r"1,000,000,000,000 steps need [\d,.]+ GB"):
+        Replay(CODECS, 10**12, HeldOut())

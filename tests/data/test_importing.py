@@ -1,0 +1,74 @@
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+from simple_rl import UsageError
+from simple_rl.data.importing import read_episodes
+from simple_rl.envs.codec import Codecs
+
+CODECS = Codecs.of(spaces.Dict(x=spaces.Box(-99, 99, (1,))), spaces.Discrete(2, start=1))
+LOG = {
+    "observations/x": [[0.0], [1], [5], [6], [20]],
+    "next_observations/x": [[1.0], [2], [6], [7], [21]],
+    "actions": [1, 2, 1, 1, 2],
+    "rewards": [1, 2, 3, 4, 5],
+    "terminations": [0, 1, 0, 0, 0],
+    "truncations": [False] * 5,
+}
+
+
+def read(tmp_path, changes):
+    arrays = {name: value for name, value in (LOG | changes).items() if value is not None}
+    np.savez_compressed(tmp_path / "log.npz", **arrays)
+    return read_episodes(str(tmp_path / "log.npz"), CODECS)
+
+
+def test_a_log_is_split_at_ends_and_at_gaps(tmp_path):
+    episodes = read(tmp_path, {"actions": np.array(LOG["actions"], float)})
+    observations = [each.arrays["observations/x"].ravel().tolist() for each in episodes]
+    assert observations == [[0, 1, 2], [5, 6, 7], [20, 21]]
+    assert [each.terminated for each in episodes] == [True, False, False]
+    assert [each.arrays["rewards"].tolist() for each in episodes] == [[1, 2], [3, 4], [5]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"observations/x": np.zeros((5, 3))}, r"observations/x has shape \(5, 3\).*\(5, 1\)"),
+        ({"next_observations/x": np.zeros((4, 1))}, r"next_observations/x has shape \(4, 1\)"),
+        ({"actions": [0, 1, 1, 1, 1]}, "actions holds 0, outside Discrete"),
+        ({"actions": [1.5, 1, 1, 1, 1]}, "actions holds 1.5"),
+        ({"rewards": [np.nan] * 5}, "rewards holds nan"),
+        ({"terminations": None}, "terminations is missing"),
+        ({"rewards": np.array([{}] * 5)}, "allow_pickle=False"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused(tmp_path, changes, expected):
+    with pytest.raises(UsageError, match=f"log.npz: .*{expected}"):
+        read(tmp_path, changes)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_minari(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    recorded = EpisodeBuffer(
+        observations={"x": np.float32([[0], [1], [2]])},
+        actions=np.array([1, 2]),
+        rewards=[0.5, 1.5],
+        terminations=[False, True],
+        truncations=[False, False],
+    )
+    observations, actions = (codec.space for codec in CODECS)
+    minari.create_dataset_from_buffers(
+        "mine/log-v0", [recorded], observation_space=observations, action_space=actions
+    )
+    [episode] = read_episodes("mine/log-v0", CODECS)
+    assert episode.terminated
+    np.testing.assert_equal(
+        episode.arrays,
+        {"observations/x": [[0], [1], [2]], "actions": [1, 2], "rewards": [0.5, 1.5]},
+    )
+    with pytest.raises(UsageError, match="no folder, file or local Minari data set"):
+        read_episodes("mine/other-v0", CODECS)

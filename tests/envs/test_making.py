@@ -1,0 +1,125 @@
+import sys
+from contextlib import closing
+
+import gym
+import numpy as np
+import pytest
+
+from simple_rl import Error, UsageError
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.making import Env, maker
+from simple_rl.envs.playing import play, random_player
+from simple_rl.envs.workers import RealEnvs
+from tests import probes
+from tests.support import PROBES
+
+
+def played(env, limit=600, seed=0):
+    with closing(env):
+        codecs = Codecs.of(env.observation_space, env.action_space)
+        return list(
+            play(env, codecs, random_player(codecs.layouts.action), seed, limit, "episode 7")
+        )
+
+
+def test_a_file_and_its_kwargs(tmp_path):
+    file = tmp_path / "my env.py"
+    file.write_text("import gymnasium\ndef make(g):\n    return gymnasium.make('Pendulum-v1', g=g)")
+    assert maker(Env(f"{file}:make", {"g": 3.0}))().unwrapped.g == 3
+
+
+def test_a_module_that_registers_its_env(tmp_path, monkeypatch):
+    code = "import gymnasium\ngymnasium.register('Mine-v0', 'tests.probes:Fork')"
+    (tmp_path / "registers_mine.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    assert isinstance(maker(Env("registers_mine:Mine-v0"))().unwrapped, probes.Fork)
+
+
+def test_mujoco():
+    assert played(maker(Env("Hopper-v5"))())[-1].terminated
+
+
+def test_gym_with_five_values():
+    steps = played(maker(Env("Pendulum-v1", legacy_gym=True))())
+    assert (len(steps), steps[-1].terminated, steps[-1].truncated) == (200, False, True)
+
+
+class FourValues(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, timed_out):
+        self.info = {"TimeLimit.truncated": timed_out}
+
+    def seed(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def reset(self):
+        return self.random.random(2)
+
+    def step(self, action):
+        return self.random.random(2), 1, True, self.info
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+def test_gym_with_four_values(timed_out):
+    gym.register(f"Four{timed_out}-v0", entry_point=FourValues, kwargs={"timed_out": timed_out})
+    [by_id] = played(maker(Env(f"Four{timed_out}-v0", legacy_gym=True))())
+    [by_factory] = played(maker(Env(), lambda: FourValues(timed_out))())
+    assert (by_id.terminated, by_id.truncated) == (not timed_out, timed_out)
+    np.testing.assert_equal(by_id, by_factory)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (Env("Cartpole-v1"), "did you mean CartPole-v1"),
+        (Env(f"{PROBES}:fork"), "did you mean Fork"),
+        (Env("nowhere.py:make"), "nowhere.py does not exist"),
+        (Env("nowhere:Mine-v0"), "cannot import the env's module nowhere"),
+        (Env("CartPole-v1", {"mass": 1}), "does not take these Env.kwargs.*mass"),
+        (Env(), "give --env"),
+    ],
+)
+def test_an_env_that_cannot_be_found(settings, expected):
+    with pytest.raises(UsageError, match=expected):
+        maker(settings)()
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gym", None)
+    with pytest.raises(UsageError, match=r"pip install '\.\[gym\]'"):
+        maker(Env("CartPole-v1", legacy_gym=True))()
+
+
+def test_a_reused_buffer_is_copied():
+    steps = played(probes.Slope(), limit=3)
+    assert len({step.observation["observations"].item() for step in steps}) == 3
+
+
+@pytest.mark.parametrize(
+    ("hook", "expected"),
+    [
+        (lambda step: (step[0] * np.nan, *step[1:]), "observations holds nan"),
+        (lambda step: (step[0][:3], *step[1:]), r"shape \(3,\).*needs \(4,\)"),
+        (lambda step: (None, *step[1:]), "observations is not numeric"),
+        (lambda step: (step[0], np.inf, *step[2:]), "the reward is inf"),
+        (lambda step: 1 / 0, "(?s)Traceback.*probes.py.*ZeroDivisionError"),
+    ],
+)
+def test_a_fault_names_episode_and_step(hook, expected):
+    with pytest.raises(Error, match=expected) as raised:
+        played(probes.Watched(hook))
+    assert "episode 7, step 0" in str(raised.value)
+
+
+def test_a_fault_in_a_worker_brings_its_traceback():
+    def crashing():
+        import gymnasium
+
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: 1 / 0)
+
+    with closing(RealEnvs(crashing, workers=2)) as envs:
+        codecs = Codecs.of(*envs.spaces)
+        player = random_player(codecs.layouts.action)
+        with pytest.raises(Error, match=r"(?s)mine, step 0.*in <lambda>.*ZeroDivisionError"):
+            list(envs.run([lambda env: play(env, codecs, player, 0, 5, "mine")]))

@@ -1,0 +1,99 @@
+"""Tiny envs whose right answers are known, and envs that misbehave."""
+
+import itertools
+import os
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
+
+
+class Fork(gymnasium.Env):
+    """Pays 1 in either of two states, and ends at once: by termination in 0, by the clock in 1."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(2))
+        return self.state, {}
+
+    def step(self, action):
+        return self.state, 1.0, self.state == 0, self.state == 1, {}
+
+
+class Slope(gymnasium.Env):
+    """Linear, and never ends. The best action is the lowest."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(1, 5, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.buffer = self.np_random.normal(size=1).astype(np.float32)
+        return self.buffer, {}
+
+    def step(self, action):
+        self.buffer[:] = 0.5 * self.buffer + 0.1 * action  # The same array at every step.
+        return self.buffer, -action[0], False, False, {}
+
+
+class Nested(gymnasium.Env):
+    """Every kind of space at once. It fails on an action that is not a member of its space."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            wild=spaces.Box(-np.inf, np.inf, (3,), np.float64),
+            parts=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary([2, 2])]),
+        )
+        self.action_space = spaces.Dict(
+            push=spaces.Box(np.array([-1e3, 2.0]), np.array([10, 2.5]), dtype=np.float64),
+            grid=spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[5, 0], [-2, 1]]),
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.observe(), action["push"][1], self.np_random.random() < 0.2, False, {}
+
+    def observe(self):
+        wild = self.np_random.normal(size=3) * [1e-8, 1e12, 0] + [0, 0, 7]
+        bits = self.np_random.integers(2, size=(2, 2), dtype=np.int8)
+        return {"wild": wild, "parts": (int(self.np_random.integers(-1, 2)), bits)}
+
+
+class Watched(CartPoleEnv):
+    """CartPole that allows one instance at a time, and passes each step's result to `hook`."""
+
+    open = False
+
+    def __init__(self, hook=lambda result: result):
+        assert not Watched.open, "a second instance"
+        super().__init__()
+        Watched.open, self.hook = True, hook
+
+    def step(self, action):
+        return self.hook(super().step(action))
+
+    def close(self):
+        Watched.open = False
+
+
+def gated_cartpole(free_steps=100):
+    """After some steps, it stalls for as long as the file named by GATE exists."""
+    steps = itertools.count()
+
+    def stall(result):
+        gate = Path(os.environ.get("GATE", "nowhere"))
+        if gate.is_file() and (next(steps) >= free_steps or gate.with_suffix(".reached").exists()):
+            gate.with_suffix(".reached").touch()
+            while gate.is_file():
+                time.sleep(0.05)
+        return result
+
+    return gymnasium.wrappers.TimeLimit(Watched(stall), 500)

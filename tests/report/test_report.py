@@ -1,0 +1,89 @@
+import base64
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import stats
+
+from simple_rl import UsageError
+from simple_rl.pipeline.inspecting import TrainedWorld
+from simple_rl.report import analysis
+from simple_rl.report.dream import write_dream
+from simple_rl.report.page import write_report
+from tests.support import episodes, reusing_compiled, train_tiny
+
+
+@pytest.mark.parametrize("count", [1, 3, 5, 20])
+def test_the_interquartile_mean_and_its_interval(count):
+    values = np.random.default_rng(0).exponential(size=count).tolist()
+    middle, low, high = analysis.with_interval(values)
+    assert middle == pytest.approx(stats.trim_mean(values, 0.25))
+    assert min(values) <= low <= middle <= high <= max(values)
+    assert (low < high) == (count > 1)
+
+
+def history(dreamed, collected):
+    return [
+        *({"mode": "policy", "epoch": n, "dreamed_return": x} for n, x in enumerate(dreamed)),
+        *({"mode": "collect", "epoch": n, "return": x} for n, x in enumerate(collected)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dreamed", "collected", "expected"),
+    [
+        ([100, 400, 500], [20, 90, 110, 100], "The policy is exploiting the model"),
+        ([-900, -150, -130], [-1200, -1000, -1100, -1150], "The policy is exploiting the model"),
+        ([100, 300, 500], [20, 90, 320, 480], "agree"),
+        ([500, 300, 400, 500], [20, 30, 320, 390, 500], "agree"),
+        ([20, 30, 40], [20, 400, 500, 500], "underrates"),
+        ([], [20, 30], "no recent"),
+    ],
+)
+def test_the_verdict(dreamed, collected, expected):
+    verdict = analysis.verdict(history(dreamed, collected))
+    assert expected in verdict.text
+    assert verdict.exploiting == ("exploiting" in expected)
+
+
+def test_the_baseline_error_is_that_of_the_recorded_episodes(finished_run):
+    recorded = [each.arrays["observations"] for each in episodes(finished_run)]
+    changes = np.concatenate([np.diff(x, axis=0) for x in recorded]) / np.concatenate(recorded).std(
+        0
+    )
+    held_out = changes[np.arange(len(changes)) // 8 % 8 == 7]
+    _, baseline = analysis.error_by_horizon(TrainedWorld(finished_run))
+    assert baseline[0] == pytest.approx(np.sqrt((held_out**2).mean()), rel=1e-4)
+
+
+def test_the_page_stands_alone_groups_seeds_and_keeps_names_as_text(finished_run, tmp_path):
+    odd = tmp_path / "_<script>$\\x$ & é"
+    train_tiny(odd, "Dreams.iterations=2")
+    train_tiny(tmp_path / "seed", seed=1)
+    with reusing_compiled("report"):
+        write_report([finished_run, odd, tmp_path / "seed"], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page
+    assert "_&lt;script&gt;$\\x$ &amp; é" in page
+    assert f"{finished_run} and 1 more" in page
+    assert "<th>Dreams.iterations</th><th>SimPLe.seed</th></tr>" in page
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert all(source.startswith("data:") for source in sources)
+    pictures = [ElementTree.fromstring(base64.b64decode(x.split(",")[1])) for x in sources[1:]]
+    texts = ["".join(picture.itertext()) for picture in pictures]
+    assert odd.name in texts[0]
+    assert ["nothing changes" in text for text in texts] == [False, True, True, True]
+
+
+def test_a_dream_is_drawn_and_a_run_without_a_model_says_so(finished_run, tmp_path):
+    write_dream(finished_run, tmp_path / "dream.png")
+    assert (213, 94, 0) in {
+        color for _, color in Image.open(tmp_path / "dream.png").convert("RGB").getcolors(2**24)
+    }
+    train_tiny(tmp_path / "free", "SimPLe.model=None", family="model-free")
+    with pytest.raises(UsageError, match="no trained world model"):
+        write_dream(tmp_path / "free", tmp_path / "dream.png")
+    write_report([tmp_path / "free"], tmp_path / "report.html")
+    assert "No model error is shown" in (tmp_path / "report.html").read_text()

@@ -5,6 +5,7 @@ from simple_rl.agents.rollouts import Rollout
 from simple_rl.data.batches import Batch, History
 from simple_rl.run.errors import UsageError
 from simple_rl.training.loop import Loop
+from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import EvalTask, Frozen, Optimizer, Task, Weighted, mask_id
 from simple_rl.training.warm_start import warm_start
 from simple_rl.world.model import ModelSettings, Prediction, WorldModel
@@ -29,5 +30,6 @@ __all__ = [
     "descend",
     "mask_id",
     "minibatch_task",
+    "recomputed",
     "warm_start",
 ]

@@ -75,6 +75,12 @@ class Actions(NamedTuple):
         gaussian = -0.5 * distance**2 - self.log_deviation - HALF_LOG_TWO_PI
         return gaussian.sum(-1) + log_likelihood(self.logits, classes).sum(-1)
 
+    def barrier(self) -> Float[Array, "*batch"]:
+        """The classes' mean surprise. Unlike entropy, it pulls hardest on the least likely."""
+        exists = self.logits > -1e29
+        surprise = jnp.where(exists, -jax.nn.log_softmax(self.logits), 0)
+        return (surprise.sum(-1) / exists.sum(-1)).sum(-1)
+
     def entropy(self) -> Float[Array, "*batch"]:
         logs = jax.nn.log_softmax(self.logits)
         gaussian = (self.log_deviation + 0.5 + HALF_LOG_TWO_PI).sum()

@@ -27,7 +27,8 @@ class PPO(Learner):
     discount: Share = 0.99
     trace_decay: Share = 0.95  # GAE's lambda.
     clip: Positive = 0.2
-    entropy_weight: Weight = 0.01
+    entropy_weight: Weight = 0.003
+    barrier_weight: Weight = 0.05  # Keeps every discrete action in use, so the model learns of it.
     value_weight: Weight = 0.5
     passes: Depth = 2
     minibatches: Depth = 8
@@ -53,6 +54,7 @@ class PPO(Learner):
         ratio = jnp.exp(jnp.minimum(log_ratio, 20))
         value_loss, entropy = policy.value_head.loss(features, batch.targets), actions.entropy()
         loss = clipped_loss(ratio, batch.advantages, self.clip)
+        loss += self.barrier_weight * actions.barrier()
         return {
             "loss": loss + self.value_weight * value_loss - self.entropy_weight * entropy,
             "value_loss": value_loss,

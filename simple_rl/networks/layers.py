@@ -15,6 +15,7 @@ from simple_rl.data.batches import History
 from simple_rl.data.replay import Summary
 from simple_rl.envs.codec import Layout, Layouts
 from simple_rl.run.errors import check_memory
+from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Frozen
 
 Generator = np.random.Generator
@@ -76,7 +77,7 @@ class MLP(eqx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         for layer in self.layers:
-            x = self.activation(layer(x))
+            x = recomputed(lambda layer, x: self.activation(layer(x)), layer, x)
         return x
 
 

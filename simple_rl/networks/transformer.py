@@ -15,6 +15,7 @@ from simple_rl.networks.layers import Linear, parameter
 from simple_rl.networks.serializers import Serializers
 from simple_rl.run.errors import UsageError, check_memory
 from simple_rl.run.kinds import Depth, Range, Width
+from simple_rl.training.memory import recomputed
 
 MAX_SYMBOLS = 2048
 Hidden = Float[Array, "batch symbols width"]
@@ -128,7 +129,7 @@ class Trunk(eqx.Module):
         x += jnp.take(self.positions, at, 0)
         memories = []
         for block, memory in zip(self.blocks, cache, strict=True):
-            x, memory = block(x, memory, start)
+            x, memory = recomputed(block, x, memory, start)
             memories.append(memory)
         return _normalize(x), memories
 

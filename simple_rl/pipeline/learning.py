@@ -78,10 +78,12 @@ class TrainPolicy(Mode):
     def _train(self, state: State, data: Any, span: Span) -> Work:
         settings = self.settings
         decays = settings.final_epoch_decay and span.epoch + 1 == settings.n_epochs
-        ramp = Ramp(span.first, span.last, 1.0, 0.0 if decays else 1.0)
+        ramp = Ramp(span.first, span.last, 1.0, 0.0 if decays else settings.dreams.final_rate)
         for agent, step, reports in self._slices.run(state.agent, data, span.now, span.last, ramp):
             state = state._replace(agent=agent)
-            yield trunk_to_model(state) if settings.share_trunk else state, step, reports
+            # Only at the end, so that the model stays still while the policy dreams in it.
+            hands_back = settings.share_trunk and step == span.last
+            yield trunk_to_model(state) if hands_back else state, step, reports
 
     def _adapted(self, state: State, span: Span) -> State:
         if span.now > span.first:

@@ -45,7 +45,7 @@ class Collect(Mode):
             left -= steps
             place = Place(span.epoch, stream, len(done))
             jobs.append(functools.partial(self._stream, player, place, steps))
-        now = span.last - sum(job.args[-1] for job in jobs)
+        now = span.first + self._store.steps(span.epoch)
         yield state, now, {}
         with closing(self.context.envs.run(jobs)) as stored:
             for steps in stored:

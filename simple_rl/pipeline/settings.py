@@ -47,6 +47,7 @@ class Dreams:
     horizon: Size = 48
     iterations: Count = 40
     multipliers: tuple[Weight, ...] = ()
+    final_rate: Share = 0.2
     from_beginnings: Share = 0.0
     penalty: float | None = None
 

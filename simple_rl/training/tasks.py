@@ -47,7 +47,7 @@ class Optimizer:
     optimizer: Callable[..., Any] = function("optax.adam", optax.adam)
     max_gradient_norm: Positive | None = 1.0
     micro_batches: Size = 1  # Or the next divisor of the batch. They give the same update.
-    rematerialize: bool = False  # Saves memory by computing activations again for the gradient.
+    rematerialize: bool = False  # Saves memory in the blocks that a model marks as `recomputed`.
 
     def at(self, step: Int[Array, ""], factor: ArrayLike = 1.0) -> optax.GradientTransformation:
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from simple_rl.training import devices
+from simple_rl.training.memory import rematerializing
 from simple_rl.training.tasks import EvalTask, Scalars, Task, Terms, Weighted, batch_size
 
 Sums = dict[str, tuple[Float[Array, ""], Float[Array, ""]]]  # Of weighted values, and of weights.
@@ -54,15 +55,15 @@ def _draw(
 
 def _gradients(task: Task, trained: Any, rest: Any, examples: Any) -> tuple[Any, Scalars]:
     def objective(trained: Any, examples: Any) -> tuple[Float[Array, ""], Sums]:
-        sums = _sums(task.loss(eqx.combine(trained, rest), *examples))
+        with rematerializing(task.optimizer.rematerialize):
+            sums = _sums(task.loss(eqx.combine(trained, rest), *examples))
         return sums[task.objective][0], sums
 
     def add(total: Any, examples: Any) -> tuple[Any, Sums]:
         gradients, sums = differentiate(trained, examples)
         return optax.tree.add(total, gradients), sums
 
-    remember = jax.checkpoint if task.optimizer.rematerialize else lambda function: function
-    differentiate = jax.grad(remember(objective), has_aux=True)
+    differentiate = jax.grad(objective, has_aux=True)
     size = batch_size(examples)
     parts = next((n for n in range(task.optimizer.micro_batches, size) if size % n == 0), size)
     if parts == 1:

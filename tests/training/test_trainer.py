@@ -8,7 +8,17 @@ import pytest
 
 from scripts.sameness import board_points
 from simple_rl import Checkpoints
-from simple_rl.extend import EvalTask, Frozen, Loop, Optimizer, Task, Weighted, mask_id, warm_start
+from simple_rl.extend import (
+    EvalTask,
+    Frozen,
+    Loop,
+    Optimizer,
+    Task,
+    Weighted,
+    mask_id,
+    recomputed,
+    warm_start,
+)
 from simple_rl.training.slices import NotFinite, Ramp
 from tests.support import trained
 
@@ -93,7 +103,9 @@ def test_tasks_take_turns_each_with_its_own_optimiser():
 
 
 def noisy_network(weights, batch, keys):
-    hidden = jnp.tanh(batch[:, None] * weights["in"] + jax.vmap(jax.random.normal)(keys)[:, None])
+    hidden = recomputed(
+        jnp.tanh, batch[:, None] * weights["in"] + jax.vmap(jax.random.normal)(keys)[:, None]
+    )
     return {"loss": Weighted((hidden @ weights["out"] - batch) ** 2, batch > 2)}
 
 

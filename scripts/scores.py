@@ -1,0 +1,91 @@
+"""Trains each documented case on several seeds, and scores its final policy on fresh episodes.
+
+python -m scripts.scores [CASE...]
+
+Stopped, it resumes. Seeds from 100 up are for tuning, and are never reported.
+"""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+import simple_rl
+from simple_rl.pipeline.scoring import evaluate
+from simple_rl.pipeline.training import collect
+
+EPISODES = 100
+
+
+class Case(NamedTuple):
+    threshold: float
+    preset: str
+    env: str | None = None
+    bindings: tuple[str, ...] = ()
+    seeds: int = 3
+    # Initial episodes: how many steps, and of which case's policy, or None for random actions.
+    data: tuple[int, str | None] | None = None
+
+
+SHORT = "SimPLe.n_epochs=5"
+OFFLINE = "SimPLe.real_steps_per_epoch=0"
+CASES = {
+    "cartpole": Case(475, "cartpole", seeds=5),
+    "pendulum": Case(-180, "pendulum", seeds=5),
+    "acrobot": Case(-100, "acrobot", seeds=5),
+    "general-cartpole": Case(475, "base", "CartPole-v1"),
+    "general-pendulum": Case(-180, "base", "Pendulum-v1"),
+    "general-acrobot": Case(-100, "base", "Acrobot-v1"),
+    "general-frozenlake": Case(0.5, "base", "FrozenLake-v1"),
+    "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
+    "serialized": Case(195, "cartpole_serialized"),
+    "serialized-fresh-policy": Case(
+        195, "cartpole_serialized", bindings=("SimPLe.policy_from_model=False",)
+    ),
+    "dqn": Case(400, "base", "CartPole-v1", (SHORT, "SimPLe.learner=@DQN()")),
+    "reinforce": Case(400, "base", "CartPole-v1", (SHORT, "SimPLe.learner=@REINFORCE()")),
+    "model-free": Case(475, "model_free", "CartPole-v1"),
+    "cloning": Case(
+        450,
+        "base",
+        "CartPole-v1",
+        (OFFLINE, "SimPLe.model=None", "Cloning.steps=2000"),
+        data=(20 * 500, "cartpole"),
+    ),
+}
+
+
+def trained(name: str, seed: int, folder: Path) -> Path:
+    case, run = CASES[name], folder / f"{name}-{seed}"
+    bindings = [*case.bindings, "Eval.episodes=0"]
+    if case.data and case.env:
+        (steps, teacher), data = case.data, folder / f"{name}-{seed}-data"
+        collect(case.env, steps, data, teacher and trained(teacher, seed, folder), seed)
+        bindings.append(f"SimPLe.initial_episodes={str(data)!r}")
+    simple_rl.train(case.preset, run, seed, bindings, case.env)
+    return run
+
+
+def score(name: str, seed: int, folder: Path) -> float:
+    record = folder / f"{name}-{seed}.json"
+    if not record.exists():
+        record.write_text(json.dumps(evaluate(trained(name, seed, folder), EPISODES, seed)))
+    return float(json.loads(record.read_text())["mean_return"])
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
+@click.option("--folder", type=Path, default="runs/scores", show_default=True)
+def main(names: tuple[str, ...], folder: Path) -> None:
+    print("| case | threshold | scores, by seed from 0 | seeds that reach it |\n|---|---|---|---|")
+    for name in names or CASES:
+        case = CASES[name]
+        scores = [score(name, seed, folder) for seed in range(case.seeds)]
+        reached = sum(each >= case.threshold for each in scores)
+        listed = ", ".join(f"{each:.3g}" for each in scores)
+        print(f"| `{name}` | {case.threshold} | {listed} | {reached} of {case.seeds} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -105,6 +105,7 @@ def status(runs: tuple[Path, ...], as_json: bool) -> None:
 @click.option("--max-steps", type=COUNT, help="The cap on an episode. Default: Eval.max_steps.")
 @click.option("--video", type=PATH, help="Record the first episode as a .gif or .webp file.")
 @env_option()
+@click.option("--set", "bindings", multiple=True, metavar="'Env.kwargs={...}'", help="Of the env.")
 @json_option
 def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: Any) -> None:
     """Score a policy in the real env."""

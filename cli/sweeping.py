@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from simple_rl.envs import making
 from simple_rl.pipeline import request
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.run import config, ledger
@@ -41,11 +42,18 @@ def plan(
     axes, seed_list = [_axis(text) for text in grid], _seeds(seeds)
     if (count := len(seed_list) * math.prod(map(len, axes))) > MAX_RUNS:
         raise UsageError(f"the sweep has {count:,} runs; the limit is {MAX_RUNS:,}")
+    varied = {axis[0].partition("=")[0] for axis in axes}
+    if "SimPLe.seed" in {*varied, *config.read([], bindings).bindings}:
+        raise UsageError("give a sweep's seeds with --seeds")
+    if env and "Env.id" in varied:
+        raise UsageError("--env would override the grid's Env.id; give one of the two")
     runs = {}
     for point, seed in itertools.product(itertools.product(*axes), seed_list):
         directory = output_dir / "_".join([*map(_slug, sorted(point)), f"seed-{seed}"])
         lines = [*bindings, *point]
         resolved, run = request.requested(sources, directory, seed, lines, env)
+        if "Env.id" not in varied:  # Otherwise it is one run's failure, which stops no other.
+            making.check_named(resolved.settings.env)
         command = [
             *(sys.executable, "-P", "-m", "simple_rl_cli", "train"),
             *(f"--config={source}" for source in sources),
@@ -103,9 +111,7 @@ def _outcome(directory: Path, code: int) -> str:
 def _finished(directory: RunDirectory, resolved: Resolved) -> bool:
     """Where in doubt, `train` is left to say what is wrong."""
     try:
-        request.check_changes(
-            request.stored(RunDirectory.existing(directory.path)), resolved, directory
-        )
+        request.check_changes(RunDirectory.existing(directory.path), resolved)
         return ledger.read_ledger(directory).epoch >= resolved.settings.n_epochs
     except Error:
         return False
@@ -116,8 +122,6 @@ def _axis(text: str) -> list[str]:
     values = [binding.value for binding in bindings.values()]
     if len(values) != 1 or not isinstance(values[0], list | tuple) or not values[0]:
         raise UsageError(f"--grid {text!r} must give a list of values, as in 'PPO.clip=[0.1, 0.2]'")
-    if "SimPLe.seed" in bindings:
-        raise UsageError("give the seeds with --seeds, not with --grid")
     return [f"{key}={config.literal(value)}" for key in bindings for value in values[0]]
 
 

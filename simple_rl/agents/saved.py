@@ -11,19 +11,19 @@ import numpy as np
 
 from simple_rl.agents.acting import Actor
 from simple_rl.agents.distributions import Sampling
-from simple_rl.agents.policy import Policy, PolicySettings
+from simple_rl.agents.policy import PolicySettings
 from simple_rl.agents.towers import ARCHITECTURES
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.making import Env
-from simple_rl.envs.playing import Player
 from simple_rl.run import archive, seeds, trees
+from simple_rl.run.archive import Arrays
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import Error, UsageError
 from simple_rl.training import devices
 
 
 def policy_bytes(
-    policy: Policy, settings: PolicySettings, codecs: Codecs, temperature: float, env: Env
+    weights: Arrays, settings: PolicySettings, codecs: Codecs, temperature: float, env: Env
 ) -> bytes:
     record: Any = settings
     notes = {
@@ -33,7 +33,7 @@ def policy_bytes(
         "temperature": temperature,
         "env": dataclasses.asdict(env),
     }
-    return archive.pack("policy", trees.to_arrays(policy), notes)
+    return archive.pack("policy", weights, notes)
 
 
 class LoadedPolicy:
@@ -56,12 +56,9 @@ class LoadedPolicy:
         self.env = Env(**notes["env"])
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
         self._policy = trees.from_arrays(template, arrays)
-        self._actor = Actor(template, settings.frames)
-        self.player: Player = self.player_at(self.temperature)
+        actor = Actor(template, settings.frames)
+        self.player = actor.player(self._policy, Sampling(self.temperature))
         self.reset()
-
-    def player_at(self, temperature: float) -> Player:
-        return self._actor.player(self._policy, Sampling(temperature))
 
     def reset(self, seed: int | None = None) -> None:
         """Begins an episode. With the env's seed, it samples just as an evaluation would."""

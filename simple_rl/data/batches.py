@@ -102,4 +102,4 @@ class Buffer(NamedTuple):
     training: Pool
     held_out: Pool
     beginnings: Pool
-    reward_scale: Float[Array, ""]  # Root mean square: the unit of a penalty.
+    reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.

@@ -97,7 +97,7 @@ class Replay:
             training=self._pool(is_step & ~table.held_out),
             held_out=self._pool(is_step & table.held_out),
             beginnings=self._pool(is_step & (table.age == 0)),
-            reward_scale=np.float32(np.sqrt(squares.sum() / max(self.steps, 1))),  # type: ignore[arg-type]
+            reward_scale=np.float32(np.sqrt(squares.sum() / max(self.steps, 1)) or 1),  # type: ignore[arg-type]
         )
 
     def step_rows(self) -> NDArray[np.int32]:

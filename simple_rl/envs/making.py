@@ -54,20 +54,30 @@ def maker(settings: Env, factory: Factory | None = None, **extra: Any) -> Callab
     return functools.partial(_make, settings, source, {**settings.kwargs, **extra})
 
 
+def check_named(settings: Env) -> tuple[str, str]:
+    """The id's module or file, and its name, checked as far as can be without running anything."""
+    if settings.id is None:
+        raise UsageError("no env is named: give --env, or set Env.id")
+    module, _, name = settings.id.rpartition(":")
+    if module.endswith(".py") and not Path(module).is_file():
+        raise UsageError(f"the env's file {module} does not exist")
+    return module, name if module or settings.legacy_gym else _registered(name)
+
+
 def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
     try:
         if callable(source):
             return _modern(source(**kwargs))
-        if settings.id is None:
-            raise UsageError("no env is named: give --env, or set Env.id")
-        module, _, name = settings.id.rpartition(":")
+        if source:
+            return gymnasium.make(source, disable_env_checker=True, **kwargs)
+        module, name = check_named(settings)
         if module.endswith(".py"):
             return _modern(_factory_in(Path(module), name)(**kwargs))
         if module:
             _import(module)
         if settings.legacy_gym:
             return _modern(_make_legacy(name, kwargs))
-        return gymnasium.make(source or _registered(name), disable_env_checker=True, **kwargs)
+        return gymnasium.make(_registered(name), disable_env_checker=True, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         if "mujoco" in str(error).lower():
             raise missing_extra(f"the env {settings.id}", "mujoco") from error
@@ -75,8 +85,10 @@ def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
     except Error:
         raise
     except Exception as error:
-        if isinstance(error, TypeError) and any(repr(key) in str(error) for key in kwargs):
-            raise UsageError(f"the env does not take these Env.kwargs: {error}") from error
+        if isinstance(error, TypeError) and any(
+            f"keyword argument {key!r}" in str(error) for key in kwargs
+        ):
+            raise UsageError(f"the env does not take these arguments: {error}") from error
         raise EnvError(f"making the env failed:\n{traceback.format_exc().rstrip()}") from error
 
 
@@ -97,8 +109,6 @@ def _import(module: str) -> None:
 
 
 def _factory_in(path: Path, name: str) -> Factory:
-    if not path.is_file():
-        raise UsageError(f"the env's file {path} does not exist")
     module = _load(path.resolve(), path.stat().st_mtime_ns)
     factory: Factory | None = getattr(module, name, None)
     if not callable(factory):

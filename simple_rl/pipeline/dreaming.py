@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from simple_rl.agents.policy import Policy
 from simple_rl.agents.rollouts import Rollout, roll_out
@@ -33,12 +33,11 @@ def dream(
     learned: Learned,
     policy: Policy,
     key: PRNGKeyArray,
+    iteration: Int[Array, ""],
 ) -> Rollout:
     """The short dreams that one iteration learns from."""
     world, dreams = simulator(settings, codecs, learned), settings.dreams
-    penalty = dreams.penalty
-    if penalty is None:
-        penalty = 0.0 if settings.real_steps_per_epoch else OFFLINE_PENALTY
+    worth = _worth_of_doubt(settings, iteration) * world.buffer.reward_scale
 
     def reset(key: PRNGKeyArray) -> tuple[Dream, History]:
         state = world.reset(key, dreams.count, dreams.from_beginnings)
@@ -47,12 +46,20 @@ def dream(
     def step(state: Dream, action: Array, key: PRNGKeyArray) -> tuple[Dream, History, Array, Array]:
         step_key, reset_key = jax.random.split(key)
         state, (_, reward, terminated, info) = world.step(state, action, step_key)
-        if penalty and "disagreement" in info:
-            reward -= penalty * world.buffer.reward_scale * info["disagreement"]
+        reward += worth * info.get("disagreement", 0)
         state = restart(terminated, reset(reset_key)[0], state)
         return state, state.history, reward, terminated
 
     return roll_out(reset, step, policy, settings.learner.sampling, dreams.horizon, key)
+
+
+def _worth_of_doubt(settings: SimPLe, iteration: Int[Array, ""]) -> ArrayLike:
+    """Where the model is unsure is worth a visit early on, and offline only worth avoiding."""
+    dreams = settings.dreams
+    if settings.offline:
+        return -(OFFLINE_PENALTY if dreams.penalty is None else dreams.penalty)
+    epochs = iteration // max(dreams.iterations, 1)
+    return dreams.curiosity * 0.5**epochs - (dreams.penalty or 0)
 
 
 def whole_episodes(

@@ -11,8 +11,9 @@ from simple_rl.data.episodes import EpisodeStore
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline import request
 from simple_rl.pipeline.settings import Resolved
-from simple_rl.pipeline.state import State
+from simple_rl.pipeline.state import POLICY_WEIGHTS, State
 from simple_rl.run import files, metrics, trees
+from simple_rl.run.archive import Arrays
 from simple_rl.run.checkpoints import Checkpoint, Checkpoints, check_finite
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import DamageError, Error
@@ -58,8 +59,7 @@ class Journal:
                 directory
             )
             self._checkpoints.drop_after(self.saved.step if self.saved else 0)
-            for leftover in [directory.failure, *directory.path.rglob(f"*{files.PARTIAL}")]:
-                leftover.unlink(missing_ok=True)
+            directory.tidy()
             files.cut(directory.metrics, self.ledger.metrics_size)
             for shard in [self.evaluations, *self.store.shards]:
                 files.cut(shard.path, shard.size)
@@ -67,6 +67,8 @@ class Journal:
                 board = metrics.RowBoard(directory.board, directory.manifest.stat().st_mtime)
                 self._board = stack.enter_context(closing(board))
                 board.add_rows(self._rows)
+            if self.saved and self.finished:
+                self._export(self.saved.arrays)
             try:
                 yield
             except Exception as error:
@@ -93,17 +95,18 @@ class Journal:
             self._board.add_rows([row])
 
     def export(self, state: State, best: bool = False) -> None:
-        settings, policy = self._resolved.settings, state.agent.policy
+        self._export(trees.to_arrays(state), best)
+
+    def _export(self, arrays: Arrays, best: bool = False) -> None:
+        settings, directory = self._resolved.settings, self.directory
         if settings.recording:
             return
-        check_finite(trees.to_arrays(state))
-        env = request.portable(settings.env)
+        check_finite(arrays)
+        weights, env = trees.under(POLICY_WEIGHTS, arrays), request.portable(settings.env)
         content = policy_bytes(
-            policy, settings.policy, self._codecs, settings.eval.temperature, env
+            weights, settings.policy, self._codecs, settings.eval.temperature, env
         )
-        files.write_if_changed(
-            self.directory.best_policy if best else self.directory.policy, content
-        )
+        files.write_if_changed(directory.best_policy if best else directory.policy, content)
 
     def _read_logs(self, checkpoint: Checkpoint) -> None:
         directory, self.ledger = self.directory, Ledger(**checkpoint.notes)

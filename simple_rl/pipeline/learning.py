@@ -24,7 +24,7 @@ from simple_rl.training.slices import Ramp, Slices
 from simple_rl.training.tasks import Scalars
 from simple_rl.training.update import train_step
 
-LONGEST_DREAM = 1000  # Of the whole episodes that are dreamed to be compared with real ones.
+LONGEST_DREAM = 10_000  # Of the whole episodes that are dreamed to be compared with real ones.
 
 
 class TrainModel(Mode):
@@ -142,7 +142,9 @@ class TrainInDreams(TrainPolicy):
 
     def _iteration(self, agent: Agent, data: Any, *clock: Any) -> tuple[Agent, Scalars]:
         dream_key, key = jax.random.split(clock[0])
-        rollout = dreaming.dream(self.settings, self.context.codecs, data, agent.policy, dream_key)
+        rollout = dreaming.dream(
+            self.settings, self.context.codecs, data, agent.policy, dream_key, clock[1]
+        )
         agent, report = self.settings.learner.update(agent, rollout, Clock(key, *clock[1:]))
         return agent, report | {"reward_per_step": rollout.outcomes.rewards.mean()}
 

@@ -44,13 +44,15 @@ def opened(
     devices.set_up_jax()
     directory.check_usable()
     with ExitStack() as stack:
+        changed = False
         if resuming := directory.begun:
             stack.enter_context(directory.locked())
-            if not accept_changes:
-                request.check_changes(request.stored(directory), resolved, directory)
+            changed = request.check_changes(directory, resolved, accept_changes)
         journal = Journal(directory, resolved)
-        if journal.finished:
-            _touch_up(journal, settings)
+        if journal.finished and not changed:
+            # It still takes harmless changes, and gets back a policy or a view that it lost.
+            with journal.writing(stored_codecs(directory), Manifest.read(directory).time_limit):
+                log.info("%s is finished; raise SimPLe.n_epochs to train on", directory.path)
             yield None
             return
 
@@ -79,16 +81,6 @@ def opened(
             journal.save(state)
         actor = Actor(state.agent.policy, settings.policy.frames)
         yield Context(settings, codecs, envs, journal, actor, replay), state
-
-
-def _touch_up(journal: Journal, settings: SimPLe) -> None:
-    """A finished run still takes harmless changes, and gets back a policy or view that it lost."""
-    directory = journal.directory
-    codecs = stored_codecs(directory)
-    state = journal.restore(first_state(settings, codecs))
-    with journal.writing(codecs, Manifest.read(directory).time_limit):
-        journal.export(state)
-    log.info("%s is finished; raise SimPLe.n_epochs to train on", directory.path)
 
 
 def _state(settings: SimPLe, codecs: Codecs, journal: Journal) -> State:

@@ -61,7 +61,8 @@ class Collect(Mode):
                 span.last - span.first,
             )
         reward = sum(entry.total_reward for entry in entries) / (span.last - span.first)
-        row = {"episodes": len(returns), "reward_per_step": reward}
+        cut = sum(entry.steps for entry in entries if not entry.ended)
+        row = {"episodes": len(returns), "steps_in_cut_episodes": cut, "reward_per_step": reward}
         return row | ({"return": float(np.mean(returns))} if returns else {})
 
     def _choose_player(self, state: State, epoch: int) -> Player:
@@ -94,7 +95,8 @@ class Evaluate(Mode):
         return len(self._episodes()) if due else 0
 
     def work(self, state: State, span: Span) -> Work:
-        left = [each for each in self._episodes() if each not in self._scores(span.epoch)]
+        scores = self._scores(span.epoch)
+        left = [each for each in self._episodes() if each not in scores]
         now = span.last - len(left)
         yield state, max(now, span.now), {}
         jobs = [functools.partial(self._episode, state, span.epoch, *each) for each in left]

@@ -1,6 +1,7 @@
 """From what the user asked for to the settings of a run, new or resumed."""
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -14,8 +15,10 @@ from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
 from simple_rl.run.ledger import Manifest
 
+log = logging.getLogger(__name__)
 GENERAL_PRESET = "base"
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
+READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model")  # Too late to change.
 
 
 def requested(
@@ -47,19 +50,22 @@ def stored(directory: RunDirectory) -> Resolved:
     )
 
 
-def check_changes(old: Resolved, new: Resolved, directory: RunDirectory) -> None:
-    differences = [
-        f"  {key}: {old.values.get(key, 'unset')} -> {new.values.get(key, 'unset')}"
+def check_changes(directory: RunDirectory, new: Resolved, accept: bool = False) -> bool:
+    """Whether `new` changes the run in a way that matters. Unless accepted, that is refused."""
+    old = stored(directory)
+    differences = {
+        key: f"  {key}: {old.values.get(key, 'unset')} -> {new.values.get(key, 'unset')}"
         for key in sorted({*old.values, *new.values})
         if old.values.get(key) != new.values.get(key)
         and not key.startswith(HARMLESS)
         and not (key == "SimPLe.n_epochs" and new.settings.n_epochs > old.settings.n_epochs)
-    ]
-    if differences:
-        raise UsageError(
-            "\n".join([f"{directory.path} holds a run with other settings:", *differences])
-            + "\nPass --accept-changes to go on with the new ones, or choose another --output-dir"
-        )
+    }
+    fixed = new.settings.recording or any(key in differences for key in READ_ONCE)
+    if differences and (fixed or not accept):
+        way = "Choose" if fixed else "Pass --accept-changes to go on with the new ones, or choose"
+        lines = [f"{directory.path} holds a run with other settings:", *differences.values()]
+        raise UsageError("\n".join([*lines, f"{way} another --output-dir"]))
+    return bool(differences)
 
 
 def check(settings: SimPLe) -> None:
@@ -67,11 +73,10 @@ def check(settings: SimPLe) -> None:
     has_data, trainer = settings.initial_episodes is not None, settings.trainer
     with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
     wanting = [name for name in with_model if getattr(settings, name)]
-    members = getattr(settings.model, "members", 1)
+    members, parts = getattr(settings.model, "members", 1), trainer.optimizer.micro_batches
     problems = {
         "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
-            not (settings.real_steps_per_epoch or settings.cloning.steps)
-            and not (has_data and settings.model)
+            settings.offline and not settings.cloning.steps and not (has_data and settings.model)
         ),
         "SimPLe.real_streams is larger than SimPLe.real_steps_per_epoch": (
             0 < settings.real_steps_per_epoch < settings.real_streams
@@ -83,13 +88,24 @@ def check(settings: SimPLe) -> None:
             not has_data and (settings.cloning.steps or settings.initial_share is not None)
         ),
         f"SimPLe.{', '.join(wanting)} needs a SimPLe.model": wanting and settings.model is None,
-        f"a batch or micro-batch is too small to share among the model's {members} members": (
-            trainer.batch_size < members * trainer.optimizer.micro_batches
+        f"each batch, and equally each micro-batch, must serve all {members} ensemble members": (
+            trainer.batch_size < members or (parts > 1 and trainer.batch_size % (parts * members))
+        ),
+        "SimPLe.policy_from_model would overwrite what cloning or model-free epochs taught": (
+            settings.policy_from_model and (settings.cloning.steps or settings.model_free_epochs)
+        ),
+        "SimPLe.final_epoch_decay acts on dreamed iterations, and the last epoch has none": (
+            settings.final_epoch_decay and not settings.dreams_in(settings.n_epochs - 1)
+        ),
+        "this learner does not sample, so SimPLe.temperature would have no effect": (
+            settings.temperature != 1 and not settings.learner.sampling.temperature
         ),
     }
     for problem, present in problems.items():
         if present:
             raise UsageError(problem)
+    if settings.model and members == 1 and (settings.dreams.penalty or settings.offline):
+        log.warning("dreams go unpenalised unless the model reports its disagreement")
 
 
 def portable(env: making.Env) -> making.Env:

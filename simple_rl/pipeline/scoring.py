@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from simple_rl.envs import making
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline import real, request
 from simple_rl.pipeline.settings import Eval
-from simple_rl.run import progress, seeds
+from simple_rl.run import config, progress, seeds
+from simple_rl.run.binding import Builder
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
 
@@ -25,6 +26,7 @@ def evaluate(
     episodes: int = 10,
     seed: int = 0,
     env: str | None = None,
+    bindings: Sequence[str] = (),
     max_steps: int | None = None,
     on_frame: Callable[[Any], None] | None = None,
 ) -> dict[str, Any]:
@@ -39,6 +41,7 @@ def evaluate(
     if env is not None and env != settings.id:
         kwargs = settings.kwargs if Path(path).is_dir() else {}
         settings = dataclasses.replace(settings, id=env, kwargs=kwargs)
+    settings = _with_bindings(settings, bindings)
     if settings.id is None:
         raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")
     limit, scores = max_steps or limit, []
@@ -60,6 +63,15 @@ def evaluate(
         "returns": returns,
         "lengths": [score["length"] for score in scores],
     }
+
+
+def _with_bindings(env: making.Env, bindings: Sequence[str]) -> making.Env:
+    table = config.read([], bindings)
+    builder = Builder(table, {"Env": making.Env})
+    given = builder.build(config.Reference("Env", call=True))
+    builder.check_all_used()
+    names = [key.removeprefix("Env.") for key in table.bindings if key.startswith("Env.")]
+    return dataclasses.replace(env, **{name: getattr(given, name) for name in names})
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -49,7 +49,8 @@ class Dreams:
     multipliers: tuple[Weight, ...] = ()
     final_rate: Share = 0.2
     from_beginnings: Share = 0.0
-    penalty: float | None = None
+    penalty: Weight | None = None
+    curiosity: Weight = 2.0
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,16 @@ class SimPLe:
         temperature, epsilon = self.learner.sampling
         return Sampling(temperature * self.temperature, epsilon)
 
+    @property
+    def offline(self) -> bool:
+        return self.real_steps_per_epoch == 0
+
     def dreams_in(self, epoch: int) -> bool:
         return self.model is not None and epoch >= self.model_free_epochs
 
     def learns_from_real(self, epoch: int) -> bool:
         wanted = self.learn_from_real_steps or not self.dreams_in(epoch)
-        return wanted and self.real_steps_per_epoch > 0
+        return wanted and not self.offline
 
 
 CONFIGURABLES = (

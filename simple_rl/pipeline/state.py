@@ -23,7 +23,7 @@ from simple_rl.training.warm_start import take_weights
 from simple_rl.world.model import WorldModel
 
 log = logging.getLogger(__name__)
-MODEL_WEIGHTS = "model/weights/"
+MODEL_WEIGHTS, POLICY_WEIGHTS = "model/weights/", "agent/policy/"  # In a checkpoint's names.
 
 
 class State(NamedTuple):
@@ -70,13 +70,7 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
         cloning = settings.cloning.task(1).start(policy) if settings.cloning.steps else None
         return State(trained, Agent(policy, settings.learner.start(policy)), cloning)
 
-    try:
-        state: State = jax.device_get(jax.jit(start)(model, policy))
-    except (TypeError, AttributeError) as error:
-        raise UsageError(
-            "Optimizer.optimizer must be a function of the rate, like @optax.adam, and its "
-            f"learning_rate a number or a schedule, like @optax.linear_schedule(): {error}"
-        ) from error
+    state: State = jax.device_get(jax.jit(start)(model, policy))
     return state
 
 

@@ -32,8 +32,16 @@ def series(rows: list[Row], mode: str, name: str, against: str = "epoch") -> dic
 
 
 def real_returns(rows: list[Row]) -> dict[int, float]:
-    """Of each epoch's policy: the next collection samples as dreams do; else its evaluation."""
-    collected = {epoch - 1: x for epoch, x in series(rows, "collect", "return").items() if epoch}
+    """Of each epoch's policy: the next collection samples as dreams do; else its evaluation.
+
+    Where the epoch's end cut a long episode, those that did end are no fair sample.
+    """
+    collected = {
+        row["epoch"] - 1: row["return"]
+        for row in rows
+        if row["mode"] == "collect" and row["epoch"] and "return" in row
+        if row["steps_in_cut_episodes"] <= row["steps"] / (row["episodes"] + 1)
+    }
     return dict(sorted((series(rows, "eval", "return") | collected).items()))
 
 

@@ -58,8 +58,8 @@ class Builder:
         target = self._find(name, where)
         self._built.append((scope, target))
         prefix = f"{scope}/{name}" if scope else name
-        arguments = {}
-        for parameter, binding in self._bound(target, scope).items():
+        arguments, bound = {}, self._bound(target, scope)
+        for parameter, binding in bound.items():
             value = self._evaluate(binding.value, scope, binding.where, depth)
             arguments[parameter] = _conform(value, target, f"{prefix}.{parameter}", binding)
             shown = binding.value if _has_reference(binding.value) else arguments[parameter]
@@ -69,15 +69,17 @@ class Builder:
         try:
             return target(**arguments)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{where}: @{reference.name}() failed: {error}") from error
+            users = [each.where for each in bound.values() if not each.ours]
+            raise UsageError(f"{[where, *users][-1]}: {prefix} is wrong: {error}") from error
 
     def check_all_used(self) -> None:
         """A user's binding that went into nothing is a mistake, which gin lets pass."""
         scopes = {prefix for scope, _ in self._built for prefix in _prefixes(scope)}
         for key, binding in self._bindings.items():
-            if key in self._used or binding.ours:
-                continue
             scope, name, parameter = _split(key)
+            misspelled = scope not in scopes and suggestion(scope, scopes)
+            if key in self._used or (binding.ours and not misspelled):
+                continue
             homes = [home for home, target in self._built if target is self._targets[key]]
             if scope not in scopes:
                 hint = suggestion(scope, scopes)
@@ -93,13 +95,20 @@ class Builder:
     def _bound(self, target: Target, scope: str) -> dict[str, Binding]:
         """Defaults, then bindings from the widest scope to the narrowest."""
         bound = {name: Binding(value, "default", True) for name, value in _defaults(target).items()}
-        winners = {}
+        winners: dict[str, str] = {}
         for prefix in _prefixes(scope):
             for key in self._bindings:
                 if self._targets[key] is target and _split(key)[0] == prefix:
+                    self._check_override(winners.get(_split(key)[2]), key)
                     winners[_split(key)[2]] = key
         self._used.update(winners.values())
         return bound | {parameter: self._bindings[key] for parameter, key in winners.items()}
+
+    def _check_override(self, wide: str | None, narrow: str) -> None:
+        """The narrower scope wins, which would let a preset beat the user in silence."""
+        if wide and self._bindings[narrow].ours and not self._bindings[wide].ours:
+            where = self._bindings[wide].where
+            raise UsageError(f"{where}: a preset overrides {wide}; did you mean {narrow}?")
 
     def _evaluate(self, value: Any, scope: str, where: str, depth: int) -> Any:
         match value:

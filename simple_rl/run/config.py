@@ -87,7 +87,7 @@ def literal(value: object) -> str:
         case tuple():
             return f"({', '.join(map(literal, value))}{',' if len(value) == 1 else ''})"
         case dict():
-            items = sorted(f"{literal(key)}: {literal(item)}" for key, item in value.items())
+            items = (f"{literal(key)}: {literal(item)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"
         case float() if math.isinf(value):
             return "1e999" if value > 0 else "-1e999"
@@ -159,7 +159,7 @@ class _Reader:
         for key, binding in self.config.bindings.items():
             self.config.bindings[key] = binding._replace(value=self.expand(binding.value, binding))
         for name, macro in self.macros.items():
-            if name not in self.used_macros and not macro.ours:
+            if name not in self.used_macros:
                 hint = suggestion(name, self.used_macros) or "; a setting reads Name.parameter"
                 raise UsageError(f"{macro.where}: nothing uses the macro {name}{hint}")
         return self.config
@@ -231,6 +231,10 @@ def _explain(error: SyntaxError) -> str:
     key, _, value = (part.strip() for part in line.partition("="))
     if re.search("[\u2018\u2019\u201c\u201d]", value):
         return f"quotes must be straight, not curly: {line}"
+    if re.fullmatch(r"\w+\(\)", value) or key.endswith((".model", ".policy", ".learner")):
+        return f"a reference begins with @: {key} = @{value.removesuffix('()')}()"
     if re.fullmatch(r"[A-Za-z./~][^'\"]*", value):
         return f"text needs quotes: {key} = {value!r}"
+    if bare := re.search(r"[\[({,:]\s*([A-Za-z][\w./-]*)\s*[\])},:]", value):
+        return f"text needs quotes: write {bare[1]!r}, not {bare[1]}"
     return f"{error.msg.splitlines()[0]} Cannot read: {line[:200]}"

@@ -16,7 +16,7 @@ LOCK_PATIENCE_SECONDS = 1.0  # `status` holds the lock for a moment, to see whet
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self.manifest = self.path / "run.json"
         self.config = self.path / "config.gin"
         self.metrics = self.path / "metrics.jsonl"
@@ -66,6 +66,8 @@ class RunDirectory:
         with files.writing(self.lock):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = self.lock.open("ab")
+        # A helper that the env forks would otherwise hold the lock after we are dead.
+        os.register_at_fork(after_in_child=lock.close)
         with lock:
             deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
             while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
@@ -85,6 +87,13 @@ class RunDirectory:
             yield
         finally:
             files.cut(self.lock, 0)
+
+    def tidy(self) -> None:
+        """Removes what an earlier attempt left behind."""
+        self.failure.unlink(missing_ok=True)
+        for folder in (self.path, self.episodes, self.checkpoints):
+            for leftover in folder.glob(f"*{files.PARTIAL}"):
+                leftover.unlink()
 
     def _taken(self) -> Error:
         return Error(

@@ -22,6 +22,7 @@ class Stop:
         self.unsaved_work = False  # Set while leaving at once would lose training steps.
         self._interrupts = 0
         self._listening = False
+        os.register_at_fork(after_in_child=self._forget)
 
     def check(self) -> None:
         if self.requested:
@@ -59,6 +60,14 @@ class Stop:
         self._listening = True
         for number in SIGNALS:
             signal.signal(number, self._handle)
+
+    def _forget(self) -> None:
+        """A helper that the env forks must die of its own signals, and not pass them on to us."""
+        if self._listening:
+            self._listening = False
+            signal.set_wakeup_fd(-1)
+            for number in SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         self.requested = True

@@ -49,6 +49,22 @@ class Optimizer:
     micro_batches: Size = 1  # Or the next divisor of the batch. They give the same update.
     rematerialize: bool = False  # Saves memory in the blocks that a model marks as `recomputed`.
 
+    def __post_init__(self) -> None:
+        """Tries out what a config has put together, before any real step is spent on it."""
+
+        def attempt(weights: Array) -> Any:
+            optimizer = self.at(jnp.int32(0))
+            return optimizer.update(weights, optimizer.init(weights), weights)
+
+        try:
+            if self.optimizer is not optax.adam or callable(self.learning_rate):
+                jax.eval_shape(attempt, jax.ShapeDtypeStruct((2, 2), jnp.float32))
+        except (TypeError, AttributeError) as error:
+            raise ValueError(
+                "optimizer must be a function of the rate, like @optax.adam, and learning_rate "
+                f"a number or a schedule, like @optax.linear_schedule(): {error}".splitlines()[0]
+            ) from error
+
     def at(self, step: Int[Array, ""], factor: ArrayLike = 1.0) -> optax.GradientTransformation:
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
         return self.optimizer(jnp.float32(rate) * factor)

@@ -69,8 +69,11 @@ def test_log_probability_and_entropy_agree_with_scipy():
     first, second = special.softmax(LOGITS[:2]), special.softmax(LOGITS[2:])
     expected = gaussian.logpdf([1.5, 0]).sum() + np.log(first[1] * second[2])
     entropy = gaussian.entropy().sum() + stats.entropy(first) + stats.entropy(second)
-    found = jax.jit(lambda x: (x.log_probability(jnp.array([1.5, 0, 1, 2])), x.entropy()))
-    assert found(mixed_actions()) == pytest.approx((expected, entropy), rel=1e-5)
+    barrier = -np.log(first).mean() - np.log(second).mean()
+    found = jax.jit(
+        lambda x: (x.log_probability(jnp.array([1.5, 0, 1, 2])), x.entropy(), x.barrier())
+    )
+    assert found(mixed_actions()) == pytest.approx((expected, entropy, barrier), rel=1e-5)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])

@@ -96,6 +96,9 @@ def test_the_script_requeues_what_was_stopped_but_not_cancelled(slurm, code, sta
     [
         (["--grid", "PPO.clip=0.1"], "must give a list"),
         (["--grid", "PPO.clip=[0.1, -1]"], "must be a number above 0"),
+        (["--env", "Nowhere-v0"], "no env is registered"),
+        (["--env", "Acrobot-v1", "--grid", "Env.id=['Pendulum-v1']"], "give one of the two"),
+        (["--set", "SimPLe.seed=7"], "with --seeds"),
         (["--seeds", "4-2"], "must read like"),
         (["--seeds", "0-999", "--grid", "PPO.clip=[1, 2]"], "2,000 runs"),
     ],

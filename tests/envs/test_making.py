@@ -76,7 +76,7 @@ def test_gym_with_four_values(timed_out):
         (Env(f"{PROBES}:fork"), "did you mean Fork"),
         (Env("nowhere.py:make"), "nowhere.py does not exist"),
         (Env("nowhere:Mine-v0"), "cannot import the env's module nowhere"),
-        (Env("CartPole-v1", {"mass": 1}), "does not take these Env.kwargs.*mass"),
+        (Env("CartPole-v1", {"mass": 1}), "does not take these arguments.*mass"),
         (Env(), "give --env"),
     ],
 )

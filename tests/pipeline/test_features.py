@@ -95,12 +95,14 @@ def test_a_policy_file_cannot_make_evaluate_run_code(finished_run, tmp_path):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     loaded, env = simple_rl.load_policy(finished_run), Env(f"{tmp_path}/trap.py:make")
     (tmp_path / "policy").write_bytes(
-        policy_bytes(loaded._policy, MLPPolicy(8, 1), loaded.codecs, 0, env)
+        policy_bytes(trees.to_arrays(loaded._policy), MLPPolicy(8, 1), loaded.codecs, 0, env)
     )
     with pytest.raises(simple_rl.UsageError, match="give --env"):
         evaluate(tmp_path / "policy")
     assert not (tmp_path / "ran").exists()
     assert evaluate(tmp_path / "policy", env="CartPole-v1") == evaluate(finished_run)
+    brief = evaluate(finished_run, 2, bindings=["Env.kwargs={'max_episode_steps': 3}"])
+    assert brief["lengths"] == [3, 3]
     with pytest.raises(simple_rl.UsageError, match="but that of the policy is"):
         evaluate(tmp_path / "policy", env="Pendulum-v1")
 
@@ -239,6 +241,11 @@ def test_the_search_example(tmp_path):
     [
         (["SimPLe.learner=@DQN()", "Env.id='Pendulum-v1'"], "DQN .* needs one Discrete action"),
         (["SimPLe.model=None", "SimPLe.temperature=0.5"], "needs SimPLe.temperature = 1"),
+        (["SimPLe.learner=@DQN()", "SimPLe.temperature=2"], "would have no effect"),
+        (["SimPLe.model=None", "SimPLe.final_epoch_decay=True"], "the last epoch has none"),
+        (["SimPLe.policy_from_model=True", "SimPLe.model_free_epochs=1"], "would overwrite"),
+        (["world_model/Optimizer.micro_batches=8"], "all 2 ensemble members"),
+        (["policy/Optimizer.optimizer=@optax.adamw", "optax.adamw.weight_decay='1'"], "is wrong"),
         (["SimPLe.share_trunk=True"], "same trunk"),
         (["SimPLe.real_steps_per_epoch=0"], "needs SimPLe.initial_episodes"),
         (["Cloning.steps=5"], "need SimPLe.initial_episodes"),

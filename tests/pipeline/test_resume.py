@@ -238,7 +238,9 @@ def test_other_changes_are_listed_and_refused(run):
         train_tiny(run, "PPO.clip=0.1", "Eval.episodes=5", seed=1)
     for change in ("MLPPolicy.width=9", "Env.id='Acrobot-v1'"):
         with pytest.raises(simple_rl.UsageError, match=r"do not fit|observation space"):
-            simple_rl.train(TINY, run, bindings=[change, "SimPLe.n_epochs=3"], accept_changes=True)
+            simple_rl.train(TINY, run, bindings=[change], accept_changes=True)
+    with pytest.raises(simple_rl.UsageError, match=r"(?s)initial_model.*\nChoose another"):
+        train_tiny(run, f"SimPLe.initial_model='{run}'", accept_changes=True)
     assert contents(run) == before
 
 

@@ -24,10 +24,11 @@ def test_the_interquartile_mean_and_its_interval(count):
     assert (low < high) == (count > 1)
 
 
-def history(dreamed, collected):
+def history(dreamed, collected, cut=0):
+    collect = {"mode": "collect", "steps": 250, "episodes": 1, "steps_in_cut_episodes": cut}
     return [
         *({"mode": "policy", "epoch": n, "dreamed_return": x} for n, x in enumerate(dreamed)),
-        *({"mode": "collect", "epoch": n, "return": x} for n, x in enumerate(collected)),
+        *(collect | {"epoch": n, "return": x} for n, x in enumerate(collected)),
     ]
 
 
@@ -46,6 +47,11 @@ def test_the_verdict(dreamed, collected, expected):
     verdict = analysis.verdict(history(dreamed, collected))
     assert expected in verdict.text
     assert verdict.exploiting == ("exploiting" in expected)
+
+
+def test_an_epoch_too_short_for_a_good_episode_is_no_evidence_of_exploiting():
+    rows = history([440, 480, 490], [20, 120, 120], cut=130)
+    assert "agree" in analysis.verdict([*rows, {"mode": "eval", "epoch": 2, "return": 500}]).text
 
 
 def test_the_baseline_error_is_that_of_the_recorded_episodes(finished_run):

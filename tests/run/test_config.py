@@ -55,6 +55,11 @@ def test_include_looks_beside_the_file_before_the_presets(tmp_path):
     )
 
 
+def test_the_order_of_a_dict_is_kept():
+    line = "Env.kwargs = {'z': {'y': 1, 'a': 2}, 'b': 3}"
+    assert line in resolved(bindings=[line]).text
+
+
 def test_any_optax_optimiser_and_schedule():
     bindings = [
         "world_model/Optimizer.optimizer = @optax.sgd",
@@ -87,6 +92,9 @@ def test_a_function_registered_with_gin_takes_its_bindings():
         ("SimPLe.learner = @DQM()", "did you mean DQN?"),
         ("world_modle/Trainer.steps = 3", "did you mean world_model?"),
         ("policy/Trainer.steps = 3", "did you mean world_model/Trainer.steps?"),
+        ("Optimizer.learning_rate = 1", "a preset overrides Optimizer.learning_rate; did you mean"),
+        ("SimPLe.learner = DQN", "SimPLe.learner = @DQN()"),
+        ("Env.kwargs = {'mode': human}", "write 'human', not human"),
         ("Trainer.steps = 3", "did you mean world_model/Trainer.steps?"),
         ("rate = 1; PPO.clip = %rat", "Expected newline"),
         ("PPO.clip = %rat\nrate = 1", "%rat is not defined; did you mean rate?"),

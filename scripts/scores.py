@@ -38,6 +38,7 @@ CASES = {
     "general-pendulum": Case(-180, "base", "Pendulum-v1"),
     "general-acrobot": Case(-100, "base", "Acrobot-v1"),
     "general-frozenlake": Case(0.5, "base", "FrozenLake-v1"),
+    "general-mountaincar": Case(90, "base", "MountainCarContinuous-v0"),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
     "serialized": Case(195, "cartpole_serialized"),
     "serialized-fresh-policy": Case(

@@ -34,10 +34,21 @@ class Step(NamedTuple):
     truncated: bool  # By the env itself, as at its time limit.
 
 
-def random_player(actions: Layout) -> Player:
+def random_player(actions: Layout, longest_hold: int = 1) -> Player:
+    """Holds a uniform action for n steps, with a chance that falls as 1 / n**2.
+
+    Fresh actions at every step mostly cancel out, and so reach little of a physical system.
+    """
+
     def begin(seed: int) -> Choose:
         generator = np.random.default_rng(seed)
-        return lambda _: actions.uniform(generator)
+
+        def held() -> Iterator[NDArray[Any]]:
+            while True:
+                yield from [actions.uniform(generator)] * min(generator.zipf(2), longest_hold)
+
+        chosen = held()
+        return lambda _: next(chosen)
 
     return begin
 

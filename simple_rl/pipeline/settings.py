@@ -76,6 +76,7 @@ class SimPLe:
     real_streams: Depth = 1
     real_workers: Depth | None = None
     temperature: Weight = 1.0
+    longest_hold: Depth = 32
     initial_episodes: str | None = None
     initial_share: Share | None = None
     initial_model: str | None = None

@@ -1,12 +1,13 @@
 import sys
 from contextlib import closing
+from itertools import groupby
 
 import gym
 import numpy as np
 import pytest
 
 from simple_rl import Error, UsageError
-from simple_rl.envs.codec import Codecs
+from simple_rl.envs.codec import Codecs, Layout
 from simple_rl.envs.making import Env, maker
 from simple_rl.envs.playing import play, random_player
 from simple_rl.envs.workers import RealEnvs
@@ -89,6 +90,15 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gym", None)
     with pytest.raises(UsageError, match=r"pip install '\.\[gym\]'"):
         maker(Env("CartPole-v1", legacy_gym=True))()
+
+
+def test_random_actions_are_held_for_a_heavy_tailed_while():
+    choose = random_player(Layout((-1,), (1,)), longest_hold=8)(0)
+    holds = np.array(
+        [len(list(run)) for _, run in groupby(choose(None).item() for _ in range(20_000))]
+    )
+    assert holds.max() == 8
+    assert [np.mean(holds == n) for n in (1, 2)] == pytest.approx([0.608, 0.152], abs=0.02)
 
 
 def test_a_reused_buffer_is_copied():

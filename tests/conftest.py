@@ -9,6 +9,10 @@ from hypothesis import settings
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     CACHE = tempfile.TemporaryDirectory(prefix="simple-rl-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+# The tests' functions are tiny, so compiling is most of their cost, and these flags halve it.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

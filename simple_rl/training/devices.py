@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -43,7 +44,21 @@ def spread(tree: Tree, axis: int = 0) -> Tree:
 
 @functools.cache
 def _mesh() -> Mesh:
+    if jax.local_device_count() > 1:
+        # JAX 0.10 cannot partition this operation, which Philox is made of. The bits are the same.
+        mlir.register_lowering(
+            jax.lax.mulhi_p, mlir.lower_fun(_high_product, multiple_results=False)
+        )
     return Mesh(jax.local_devices(), ("batch",), axis_types=(AxisType.Auto,))
+
+
+def _high_product(x: jax.Array, y: jax.Array) -> jax.Array:
+    """The upper half of the product of two unsigned integers, by long multiplication."""
+    half = 4 * x.dtype.itemsize
+    mask = (1 << half) - 1
+    middle = (x >> half) * (y & mask) + ((x & mask) * (y & mask) >> half)
+    other = (x & mask) * (y >> half) + (middle & mask)
+    return (x >> half) * (y >> half) + (middle >> half) + (other >> half)
 
 
 def set_up_jax() -> None:

@@ -81,7 +81,7 @@ def test_signals_a_kill_and_a_torn_compile_cache_change_nothing(finished_run, tm
     shutil.copytree(os.environ["JAX_COMPILATION_CACHE_DIR"], cache)
     options = {"env": os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}}
     with training(run, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as process:
-        next(line for line in process.stderr if b"jax" in line)  # Still starting up.
+        next(line for line in process.stderr if b"jaxlib" in line)  # Still starting up.
         process.send_signal(signal.SIGUSR2)
         process.communicate()
         assert process.returncode == 75

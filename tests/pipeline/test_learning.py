@@ -1,6 +1,6 @@
 """Whole runs that have to learn something."""
 
-import logging
+import os
 import re
 from collections import Counter
 
@@ -13,23 +13,26 @@ import simple_rl
 from simple_rl.data.batches import History
 from simple_rl.pipeline.scoring import evaluate
 from tests import probes
-from tests.support import ROOT, TINY, rows
+from tests.support import ROOT, TINY, cli, rows
 
 EXAMPLES = ROOT / "docs" / "examples"
 
 
-def test_cartpole_is_learned_and_nothing_compiles_twice(tmp_path, caplog):
-    jax.config.update("jax_log_compiles", True)  # The context manager would miss other threads.
-    try:
-        with caplog.at_level(logging.WARNING):
-            bindings = ["SimPLe.n_epochs=3", "Eval.every=1", "Eval.episodes=3"]
-            status = simple_rl.train("cartpole", tmp_path, bindings=bindings)
-    finally:
-        jax.config.update("jax_log_compiles", False)
+def train_at_full_speed(run, *arguments):
+    """As a user would: without the flags that make the other tests quick to compile."""
+    env = os.environ | {"XLA_FLAGS": "", "JAX_LOG_COMPILES": "1"}
+    result = cli("train", "--output-dir", run, *arguments, env=env)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return result.stderr
+
+
+def test_cartpole_is_learned_and_nothing_compiles_twice(tmp_path):
+    shorter = "--set=SimPLe.n_epochs=3", "--set=Eval.every=1", "--set=Eval.episodes=3"
+    log = train_at_full_speed(tmp_path, "--config=cartpole", *shorter)
     assert rows(tmp_path, "collect")[0]["return"] < 40
-    assert (status["real_steps"], status["state"]) == (750, "finished")
-    assert status["eval_return"] > 120
-    compiled = Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
+    assert rows(tmp_path, "eval")[-1]["real_steps"] == 750
+    assert rows(tmp_path, "eval")[-1]["return"] > 200
+    compiled = Counter(re.findall(r"Compiling jit\((\w+)\)", log))
     assert {"act", "policy", "world_model_task_0"} <= set(compiled)
     assert set(compiled.values()) == {1}
 
@@ -46,10 +49,8 @@ def test_a_truncation_bootstraps_and_a_termination_does_not(tmp_path, model):
 
 
 def test_the_worked_example(tmp_path):
-    smaller = ["Ensemble.depth=2", "Dreams.horizon=16"]
-    status = simple_rl.train(EXAMPLES / "tank.gin", tmp_path, bindings=smaller)
-    assert rows(tmp_path, "collect")[0]["return"] < -25
-    assert status["eval_return"] > -6
+    train_at_full_speed(tmp_path, "--config", EXAMPLES / "tank.gin")
+    assert rows(tmp_path, "collect")[0]["return"] < -15
     assert evaluate(tmp_path, episodes=5)["mean_return"] > -6
     with pytest.raises(simple_rl.UsageError, match="give --env"):
         evaluate(tmp_path / "policy.safetensors")

@@ -35,7 +35,10 @@ train_tiny(other + "-on", *settings, "world_model/Trainer.steps=500", "Dreams.it
 
 
 def start(count, own, other):
-    flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={count}", "JAX_PLATFORMS": "cpu"}
+    flags = {
+        "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={count}",
+        "JAX_PLATFORMS": "cpu",
+    }
     command = [sys.executable, "-c", SCRIPT, str(count), own, other]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen(command, env=os.environ | flags, cwd=ROOT, **pipes)

@@ -120,7 +120,7 @@ def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: 
 
 @program.command()
 @click.argument("run", type=PATH)
-@click.option("--output", type=PATH, required=True, help="A .png, .svg or .pdf file.")
+@click.option("--output", type=PATH, required=True, help="A .png file; for images also .gif.")
 @click.option("--episodes", type=click.IntRange(1, 10), default=3, show_default=True)
 @click.option("--steps", type=COUNT, default=50, show_default=True, help="Of each episode.")
 def dream(**options: Any) -> None:

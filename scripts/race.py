@@ -38,26 +38,29 @@ def summary(results: list[dict[str, float]], key: str) -> str:
 
 @click.command(help=__doc__)
 @click.option("--task", "tasks", multiple=True, type=click.Choice(list(TASKS)), default=list(TASKS))
+@click.option("--only", multiple=True, type=click.Choice(CONTESTANTS), default=CONTESTANTS)
 @click.option("--seeds", default=3, show_default=True)
 @click.option("--peers", default=".venv-peers/bin/python", show_default=True)
 @click.option("--folder", type=Path, default="runs/race", show_default=True)
-def main(tasks: tuple[str, ...], seeds: int, peers: str, folder: Path) -> None:
+def main(
+    tasks: tuple[str, ...], only: tuple[str, ...], seeds: int, peers: str, folder: Path
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     print("| task | contestant | real steps | seconds | peak MB |\n|---|---|---|---|---|")
     for task in tasks:
-        names = [name for name in CONTESTANTS if task == "pendulum" or "sac" not in name]
-        results = []
+        names = [name for name in only if task == "pendulum" or "sac" not in name]
+        results: dict[str, list[dict[str, float]]] = {name: [] for name in names}
         for seed in range(seeds):
-            record = folder / f"{task}-{seed}.jsonl"
-            if not record.exists():
-                with tempfile.TemporaryDirectory() as cache:
-                    pythons = [sys.executable if "ours" in name else peers for name in names]
-                    pairs = zip(names, pythons, strict=True)
-                    record.write_text(
-                        "\n".join(measured(n, task, seed, p, cache) for n, p in pairs)
-                    )
-            results.append(list(map(json.loads, record.read_text().splitlines())))
-        for name, *own in zip(names, *results, strict=True):
+            with tempfile.TemporaryDirectory() as cache:
+                for name in names:
+                    record = folder / f"{task}-{name}-{seed}.json"
+                    if not record.exists():
+                        python = sys.executable if name.startswith("ours") else peers
+                        if name == "ours-warm" and not os.listdir(cache):
+                            measured(name, task, seed, python, cache)
+                        record.write_text(measured(name, task, seed, python, cache))
+                    results[name].append(json.loads(record.read_text()))
+        for name, own in results.items():
             cells = " | ".join(summary(own, key) for key in ("steps", "seconds", "megabytes"))
             print(f"| {task} | {name} | {cells} |", flush=True)
 

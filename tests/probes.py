@@ -97,3 +97,19 @@ def gated_cartpole(free_steps=100):
         return result
 
     return gymnasium.wrappers.TimeLimit(Watched(stall), 500)
+
+
+class Dot(gymnasium.Env):
+    """A red dot walks along the top of a channels-first image."""
+
+    observation_space, action_space = spaces.Box(0, 255, (3, 2, 5), np.uint8), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.column = -1
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.column += 1
+        image = np.zeros((3, 2, 5), np.uint8)
+        image[0, 0, self.column] = 255
+        return image, 0, self.column == 4, False, {}

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
-from simple_rl.report import plots
-from simple_rl.report.video import check_output
+from simple_rl.report import film, plots
+from simple_rl.report.video import FORMATS, check_output
 from simple_rl.run import files
 
 log = logging.getLogger(__name__)
@@ -21,13 +21,17 @@ COPIES = 20
 
 def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50) -> None:
     """Shows the newest episodes, from their first step."""
-    format = check_output(output, (".png", ".svg", ".pdf"))
     world = TrainedWorld(run)
+    shows_images = film.is_image(world.codecs.observation.space)
+    format = check_output(output, (".png", *FORMATS) if shows_images else (".png", ".svg", ".pdf"))
     beginnings, remaining = world.buffer.beginnings, np.asarray(world.buffer.table.remaining)
     rows = np.asarray(beginnings.rows[: int(beginnings.size)])
     # An epoch's last episode may be a stump.
     rows = rows[remaining[rows] >= min(steps, np.median(remaining[rows]))][-episodes:]
     replayed = world.replayed(rows, min(steps, remaining[rows].max()), COPIES)
+    if shows_images:
+        film.write_film(output, replayed, world.codecs.observation)
+        return
     labels = world.codecs.observation.labels()
     if len(labels) > MAX_ENTRIES:
         log.info("showing the first %d of %d observation entries", MAX_ENTRIES, len(labels))

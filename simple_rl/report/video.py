@@ -28,7 +28,7 @@ def check_output(path: Path, suffixes: Sequence[str]) -> str:
 def write_video(path: Path, frames: Sequence[Image.Image]) -> None:
     content = io.BytesIO()
     options = {"append_images": frames[1:], "duration": FRAME_MILLISECONDS, "loop": 0}
-    frames[0].save(content, check_output(path, FORMATS), save_all=True, **options)
+    frames[0].save(content, path.suffix.removeprefix("."), save_all=len(frames) > 1, **options)
     files.write_atomically(path, content.getvalue())
 
 

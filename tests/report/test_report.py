@@ -12,6 +12,7 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.report import analysis
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import write_report
+from tests import probes
 from tests.support import episodes, reusing_compiled, train_tiny
 
 
@@ -93,3 +94,17 @@ def test_a_dream_is_drawn_and_a_run_without_a_model_says_so(finished_run, tmp_pa
         write_dream(tmp_path / "free", tmp_path / "dream.png")
     write_report([tmp_path / "free"], tmp_path / "report.html")
     assert "No model error is shown" in (tmp_path / "report.html").read_text()
+
+
+def test_images_are_dreamed_as_a_video(tmp_path):
+    bindings = "Dreams.iterations=0", "Eval.episodes=0", "SimPLe.n_epochs=1"
+    train_tiny(tmp_path / "run", *bindings, env=probes.Dot, family="images")
+    with reusing_compiled("images"):
+        for name in ("dream.gif", "dream.png"):
+            write_dream(tmp_path / "run", tmp_path / name, episodes=1)
+    video, strip = Image.open(tmp_path / "dream.gif"), Image.open(tmp_path / "dream.png")
+    assert (video.n_frames, strip.width) == (5, 5 * video.width)
+    video.seek(3)
+    zoom = video.width // 7  # Five pixels and a border.
+    top_row = np.asarray(video.convert("RGB"))[zoom, zoom : 6 * zoom : zoom]
+    assert top_row.tolist() == [[0, 0, 0]] * 3 + [[255, 0, 0], [0, 0, 0]]

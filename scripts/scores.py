@@ -2,7 +2,7 @@
 
 python -m scripts.scores [CASE...]
 
-Stopped, it resumes. Seeds from 100 up are for tuning, and are never reported.
+Stopped, it resumes. A seed that has informed a setting is never reported: tune from 100 up.
 """
 
 import json
@@ -23,22 +23,23 @@ class Case(NamedTuple):
     preset: str
     env: str | None = None
     bindings: tuple[str, ...] = ()
-    seeds: int = 3
+    seeds: range = range(3)
     # Initial episodes: how many steps, and of which case's policy, or None for random actions.
     data: tuple[int, str | None] | None = None
 
 
+GENERAL_SEEDS = range(3, 6)  # The first three informed the general preset.
 SHORT = "SimPLe.n_epochs=5"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
 CASES = {
-    "cartpole": Case(475, "cartpole", seeds=5),
-    "pendulum": Case(-180, "pendulum", seeds=5),
-    "acrobot": Case(-100, "acrobot", seeds=5),
-    "general-cartpole": Case(475, "base", "CartPole-v1"),
-    "general-pendulum": Case(-180, "base", "Pendulum-v1"),
-    "general-acrobot": Case(-100, "base", "Acrobot-v1"),
-    "general-frozenlake": Case(0.5, "base", "FrozenLake-v1"),
-    "general-mountaincar": Case(90, "base", "MountainCarContinuous-v0"),
+    "cartpole": Case(475, "cartpole", seeds=range(5)),
+    "pendulum": Case(-180, "pendulum", seeds=range(5)),
+    "acrobot": Case(-100, "acrobot", seeds=range(5)),
+    "general-cartpole": Case(475, "base", "CartPole-v1", seeds=GENERAL_SEEDS),
+    "general-pendulum": Case(-180, "base", "Pendulum-v1", seeds=GENERAL_SEEDS),
+    "general-acrobot": Case(-100, "base", "Acrobot-v1", seeds=GENERAL_SEEDS),
+    "general-frozenlake": Case(0.5, "base", "FrozenLake-v1", seeds=GENERAL_SEEDS),
+    "general-mountaincar": Case(90, "base", "MountainCarContinuous-v0", seeds=GENERAL_SEEDS),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
     "serialized": Case(195, "cartpole_serialized"),
     "serialized-fresh-policy": Case(
@@ -79,13 +80,15 @@ def score(name: str, seed: int, folder: Path) -> float:
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--folder", type=Path, default="runs/scores", show_default=True)
 def main(names: tuple[str, ...], folder: Path) -> None:
-    print("| case | threshold | scores, by seed from 0 | seeds that reach it |\n|---|---|---|---|")
+    print("| case | threshold | scores | seeds that reach it |\n|---|---|---|---|")
     for name in names or CASES:
         case = CASES[name]
-        scores = [score(name, seed, folder) for seed in range(case.seeds)]
+        scores = [score(name, seed, folder) for seed in case.seeds]
         reached = sum(each >= case.threshold for each in scores)
         listed = ", ".join(f"{each:.3g}" for each in scores)
-        print(f"| `{name}` | {case.threshold} | {listed} | {reached} of {case.seeds} |", flush=True)
+        print(
+            f"| `{name}` | {case.threshold} | {listed} | {reached} of {len(scores)} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -103,3 +103,4 @@ class Buffer(NamedTuple):
     held_out: Pool
     beginnings: Pool
     reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.
+    has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.

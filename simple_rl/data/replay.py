@@ -91,13 +91,15 @@ class Replay:
     def buffer(self) -> Buffer:
         table = self._table
         is_step = table.remaining > 0
-        squares = table.rewards[: self.rows].astype(np.float64) ** 2
+        rewards = table.rewards[is_step].astype(np.float64)
+        scale: Any = np.float32(np.sqrt((rewards**2).sum() / max(self.steps, 1)) or 1)
         return Buffer(
             table,
             training=self._pool(is_step & ~table.held_out),
             held_out=self._pool(is_step & table.held_out),
             beginnings=self._pool(is_step & (table.age == 0)),
-            reward_scale=np.float32(np.sqrt(squares.sum() / max(self.steps, 1)) or 1),  # type: ignore[arg-type]
+            reward_scale=scale,
+            has_signal=(rewards != rewards[:1]).any() | (rewards.any() & table.terminated.any()),
         )
 
     def step_rows(self) -> NDArray[np.int32]:

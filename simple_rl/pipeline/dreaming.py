@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from simple_rl.agents.policy import Policy
 from simple_rl.agents.rollouts import Rollout, roll_out
@@ -15,7 +15,6 @@ from simple_rl.training import devices
 from simple_rl.world.model import WorldModel
 from simple_rl.world.simulator import Dream, Rules, Simulator, restart
 
-OFFLINE_PENALTY = 1.0
 WHOLE_EPISODES = 20
 
 Learned = tuple[WorldModel, Buffer]  # The arrays that a simulated env is made of.
@@ -37,7 +36,7 @@ def dream(
 ) -> Rollout:
     """The short dreams that one iteration learns from."""
     world, dreams = simulator(settings, codecs, learned), settings.dreams
-    worth = _worth_of_doubt(settings, iteration) * world.buffer.reward_scale
+    worth = _worth_of_doubt(settings, world.buffer, iteration)
 
     def reset(key: PRNGKeyArray) -> tuple[Dream, History]:
         state = world.reset(key, dreams.count, dreams.from_beginnings)
@@ -53,13 +52,15 @@ def dream(
     return roll_out(reset, step, policy, settings.learner.sampling, dreams.horizon, key)
 
 
-def _worth_of_doubt(settings: SimPLe, iteration: Int[Array, ""]) -> ArrayLike:
-    """Where the model is unsure is worth a visit early on, and offline only worth avoiding."""
+def _worth_of_doubt(settings: SimPLe, buffer: Buffer, iteration: Int[Array, ""]) -> Array:
+    """Where the model is unsure is worth a visit early on, and later worth avoiding.
+
+    But while nothing better or worse has been seen, caution would only keep it that way.
+    """
     dreams = settings.dreams
-    if settings.offline:
-        return -(OFFLINE_PENALTY if dreams.penalty is None else dreams.penalty)
     epochs = iteration // max(dreams.iterations, 1)
-    return dreams.curiosity * 0.5**epochs - (dreams.penalty or 0)
+    curiosity = 0 if settings.offline else dreams.curiosity * 0.5**epochs
+    return (curiosity - dreams.penalty * buffer.has_signal) * buffer.reward_scale
 
 
 def whole_episodes(

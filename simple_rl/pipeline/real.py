@@ -68,7 +68,9 @@ class Collect(Mode):
     def _choose_player(self, state: State, epoch: int) -> Player:
         settings = self.settings
         if epoch == 0 and not settings.cloning.steps and not settings.learns_from_real(epoch):
-            return random_player(self.context.codecs.layouts.action, settings.longest_hold)
+            observation, action = self.context.codecs.layouts
+            # Among discrete states nothing has inertia, and holding only narrows what is tried.
+            return random_player(action, settings.longest_hold if observation.reals else 1)
         return self.context.actor.player(state.agent.policy, settings.collection_sampling)
 
     def _stream(self, player: Player, place: Place, left: int, env: Steppable) -> Iterator[int]:

@@ -104,7 +104,7 @@ def check(settings: SimPLe) -> None:
     for problem, present in problems.items():
         if present:
             raise UsageError(problem)
-    if settings.model and members == 1 and (settings.dreams.penalty or settings.offline):
+    if settings.model and members == 1 and settings.offline:
         log.warning("dreams go unpenalised unless the model reports its disagreement")
 
 

@@ -49,7 +49,7 @@ class Dreams:
     multipliers: tuple[Weight, ...] = ()
     final_rate: Share = 0.2
     from_beginnings: Share = 0.0
-    penalty: Weight | None = None
+    penalty: Weight = 0.5
     curiosity: Weight = 2.0
 
 

@@ -56,6 +56,20 @@ def test_initial_episodes_get_their_share_of_the_draws(share, expected):
     assert not {90, 101} & set(rows)  # An episode's last observation begins no step.
 
 
+@pytest.mark.parametrize(
+    ("rewards", "terminated", "expected"),
+    [
+        ([-1, -1], False, False),
+        ([-1, -1], True, True),
+        ([0, 0], True, False),
+        ([0, 1], False, True),
+    ],
+)
+def test_whether_the_data_shows_that_anything_matters(rewards, terminated, expected):
+    recorded = episode([0, 1, 2], rewards=rewards, terminated=terminated)
+    assert replay_of(CODECS, [recorded]).buffer().has_signal == expected
+
+
 def test_a_buffer_that_cannot_fit_is_refused_with_the_figure():
     with pytest.raises(UsageError, match=r"1,000,000,000,000 steps need [\d,.]+ GB"):
         Replay(CODECS, 10**12, HeldOut())

@@ -30,7 +30,9 @@ class Counting(WorldModel):
 
 
 def dreamed(function=dream, arguments=lambda: [key_at(0), 0], **options):
-    settings = SimPLe(policy=MLPPolicy(4, 1), **{"dreams": Dreams(400, 8, curiosity=0), **options})
+    settings = SimPLe(
+        policy=MLPPolicy(4, 1), **{"dreams": Dreams(400, 8, curiosity=0, penalty=0), **options}
+    )
     recorded = episode(np.arange(5), np.full((4, 1), 15), rewards=[2, -2, 2, -2])
     policy = settings.policy.create(CODECS.layouts, np.random.default_rng(0))
     arrays = (Counting(), replay_of(CODECS, [recorded]).buffer()), policy
@@ -40,7 +42,7 @@ def dreamed(function=dream, arguments=lambda: [key_at(0), 0], **options):
 
 
 def test_dreams_start_and_restart_from_real_states_or_beginnings():
-    rollout = dreamed(dreams=Dreams(400, 8, from_beginnings=0.6, curiosity=0))
+    rollout = dreamed(dreams=Dreams(400, 8, from_beginnings=0.6, curiosity=0, penalty=0))
     states, ended = rollout.histories.observations[..., 0, 0], rollout.outcomes.terminated[:-1]
     assert (states[1:] == states[:-1] + 1)[~ended].all()
     starts = np.concatenate([states[0], states[1:][ended]]).astype(int)
@@ -65,7 +67,10 @@ def test_a_rule_that_jax_cannot_trace_is_refused():
 
 
 def test_offline_dreams_pay_less_where_the_ensemble_disagrees():
-    assert (dreamed(real_steps_per_epoch=0).outcomes.rewards == 1 - 2 * 0.25).all()
+    assert (
+        dreamed(real_steps_per_epoch=0, dreams=Dreams(4, 1, penalty=1)).outcomes.rewards
+        == 1 - 2 * 0.25
+    ).all()
 
 
 def test_curiosity_halves_with_each_epoch():

@@ -13,6 +13,7 @@ from simple_rl.envs.codec import LARGEST, Codecs, Layout
 from simple_rl.envs.making import EnvError
 from simple_rl.run import seeds
 from simple_rl.run.archive import Arrays
+from simple_rl.run.errors import UsageError
 from simple_rl.run.signals import stop
 
 Choose = Callable[[NDArray[Any]], NDArray[Any]]  # A flat observation in, a flat action out.
@@ -91,6 +92,8 @@ def _checked(codecs: Codecs, observation: Any, reward: float, where: str) -> Arr
 def _blamed(where: str) -> Iterator[None]:
     try:
         yield
+    except UsageError:
+        raise
     except EnvError as error:  # From a worker, with the traceback from there.
         raise EnvError(f"the env failed in {where}:\n{error}") from error
     except Exception as error:

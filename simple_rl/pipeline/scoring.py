@@ -18,7 +18,7 @@ from simple_rl.pipeline.settings import Eval
 from simple_rl.run import config, progress, seeds
 from simple_rl.run.binding import Builder
 from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError
+from simple_rl.run.errors import UsageError, missing_extra
 
 
 def evaluate(
@@ -81,5 +81,8 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._on_frame(self.env.render())
+        try:
+            self._on_frame(self.env.render())
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise missing_extra(f"--video ({error})", "render") from error
         return result

@@ -1,5 +1,6 @@
 import runpy
 import shutil
+import sys
 
 import gymnasium
 import numpy as np
@@ -105,6 +106,12 @@ def test_a_policy_file_cannot_make_evaluate_run_code(finished_run, tmp_path):
     assert brief["lengths"] == [3, 3]
     with pytest.raises(simple_rl.UsageError, match="but that of the policy is"):
         evaluate(tmp_path / "policy", env="Pendulum-v1")
+
+
+def test_a_video_without_its_extra_gives_the_install_command(finished_run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    with pytest.raises(simple_rl.UsageError, match=r"pip install '\.\[render\]'"):
+        evaluate(finished_run, on_frame=print)
 
 
 def test_a_recording_feeds_an_offline_run_that_keeps_its_own_copy(finished_run, tmp_path):

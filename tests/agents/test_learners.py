@@ -70,9 +70,10 @@ def test_the_horizon_bootstraps_and_a_termination_does_not_in_any_units(learner,
 
 
 def test_ppo_finds_a_real_valued_action():
-    agent = learn(
-        PPO(FAST, discount=0.5), spaces.Box(-1, 1, (1,)), lambda x, a: -((a - x + 0.3) ** 2)
-    )
+    def reward(states, actions):
+        return -((actions - states + 0.3) ** 2)
+
+    agent = learn(PPO(discount=0.5), spaces.Box(-1, 1, (1,)), reward, iterations=400)
     assert agent.policy(history([0, 1]))[0].mean.ravel().tolist() == pytest.approx(
         [-0.3, 0.7], abs=0.08
     )

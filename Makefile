@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test lint test-slurm soak scores bench
+.PHONY: run install test lint test-slurm soak scores bench bench-quick overheads
 
 run: install
 	$(BIN)/simple-rl train --config cartpole
@@ -10,7 +10,7 @@ install: .venv/installed
 
 .venv/installed: setup.cfg requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[gym,minari,mujoco,render,dev]'
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[atari,gym,minari,minatar,mujoco,render,dev]'
 	touch $@
 
 test: lint
@@ -33,6 +33,11 @@ scores: install
 
 bench: install .venv-peers/installed
 	$(BIN)/python -m scripts.race
+
+bench-quick: install .venv-peers/installed
+	$(BIN)/python -m scripts.race --timed 2 --seeds 2 --our-seeds 2
+
+overheads: install
 	$(BIN)/python -m scripts.overheads
 
 .venv-peers/installed: scripts/peers.txt

@@ -123,6 +123,7 @@ def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: 
 @click.option("--output", type=PATH, required=True, help="A .png file; for images also .gif.")
 @click.option("--episodes", type=click.IntRange(1, 10), default=3, show_default=True)
 @click.option("--steps", type=COUNT, default=50, show_default=True, help="Of each episode.")
+@click.option("--skip", type=click.IntRange(0, 10**9), default=0, help="Steps to leave out first.")
 def dream(**options: Any) -> None:
     """Plot recorded episodes beside the model, on the same actions."""
     from simple_rl.report.dream import write_dream

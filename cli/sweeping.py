@@ -51,7 +51,9 @@ def plan(
     for point, seed in itertools.product(itertools.product(*axes), seed_list):
         directory = output_dir / "_".join([*map(_slug, sorted(point)), f"seed-{seed}"])
         lines = [*bindings, *point]
-        resolved, run = request.requested(sources, directory, seed, lines, env)
+        # To choose a general preset, a run makes its env, which this machine may be unable to.
+        stand_in = [] if RunDirectory(directory).begun else ["base"]
+        resolved, run = request.requested(sources or stand_in, directory, seed, lines, env)
         if "Env.id" not in varied:  # Otherwise it is one run's failure, which stops no other.
             making.check_named(resolved.settings.env)
         command = [

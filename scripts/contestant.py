@@ -1,4 +1,4 @@
-"""One entry in `scripts/race.py`: trains until it reaches the threshold, and prints one JSON line.
+"""One entry in `scripts/race.py`. It trains, and prints its curve as one line of JSON.
 
 It runs in the contestant's own environment, so each imports only its own library.
 """
@@ -15,12 +15,13 @@ import gymnasium
 import numpy as np
 
 EPISODES = 20
-# The env, the threshold, and the most that an episode can pay.
+BUDGET = 2000  # The real steps that our presets take. Everyone's score there is compared.
 TASKS = {
-    "cartpole": ("CartPole-v1", 475, 500),
-    "pendulum": ("Pendulum-v1", -200, 0),
-    "acrobot": ("Acrobot-v1", -100, 0),
+    "cartpole": ("CartPole-v1", 475),
+    "pendulum": ("Pendulum-v1", -200),
+    "acrobot": ("Acrobot-v1", -100),
 }
+Policy = Callable[[list[Any]], Any]  # An action for each of some observations.
 # From RL Baselines3 Zoo's hyperparams/ppo.yml: parallel envs, budget, and the rest.
 PPO_SETTINGS: dict[str, tuple[int, int, dict[str, Any]]] = {
     "cartpole": (8, 100_000, {
@@ -37,37 +38,47 @@ PPO_SETTINGS: dict[str, tuple[int, int, dict[str, Any]]] = {
 class Judge:
     """Scores everyone on the same episodes, with the clock stopped."""
 
-    def __init__(self, task: str, launched: float) -> None:
-        self.task, self.launched = task, launched
-        self.result: dict[str, float] = {}
+    def __init__(self, task: str, launched: float, least_steps: int) -> None:
+        (self.env_id, self.threshold), self.least_steps = TASKS[task], least_steps
+        self.launched = launched
+        self.curve: list[dict[str, float]] = []
 
-    def passes(self, steps: int, make_policy: Callable[[], Callable[[Any], Any]]) -> bool:
-        paused = time.time()
-        if reached := self._reaches(make_policy()):
-            self.result = {"steps": steps, "seconds": paused - self.launched}
+    def stops(self, steps: int, make_policy: Callable[[], Policy]) -> bool:
+        """Adds a point to the curve, and says whether the run has shown enough."""
+        paused, kilobytes = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        point = {"steps": steps, "seconds": paused - self.launched, "megabytes": kilobytes / 1000}
+        self.curve.append(point | {"score": self._score(make_policy())})
         self.launched += time.time() - paused
-        return reached
+        return steps >= self.least_steps and any(x["score"] >= self.threshold for x in self.curve)
 
-    def _reaches(self, policy: Callable[[Any], Any]) -> bool:
-        env_id, threshold, most = TASKS[self.task]
-        env, total = gymnasium.make(env_id), 0.0
-        for episode in range(EPISODES):
-            observation, ended = env.reset(seed=10**6 + episode)[0], False
-            while not ended:
-                observation, reward, terminated, truncated, _ = env.step(policy(observation))
-                total, ended = total + float(reward), terminated or truncated
-            if total + most * (EPISODES - episode - 1) < threshold * EPISODES:
-                return False
-        return True
+    def _score(self, policy: Policy) -> float:
+        envs, total = [gymnasium.make(self.env_id) for _ in range(EPISODES)], 0.0
+        going = {env: env.reset(seed=10**6 + number)[0] for number, env in enumerate(envs)}
+        while going:
+            for env, action in zip(list(going), policy(list(going.values())), strict=True):
+                going[env], reward, terminated, truncated, _ = env.step(action)
+                total += float(reward)
+                if terminated or truncated:
+                    del going[env]
+        return total / EPISODES
 
 
 def ours(task: str, seed: int, judge: Judge) -> None:
+    import jax
+
     import simple_rl
+
+    def load() -> Policy:
+        policy = simple_rl.load_policy(run)  # These presets' policies keep no history.
+        # What is compiled while the clock is stopped must not warm the cache.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)
+        return lambda observations: [policy(each) for each in observations]
 
     def callback(epoch: int, _: float | None) -> bool:
         with open(f"{run}/metrics.jsonl") as rows:
-            steps = json.loads(rows.readlines()[-1])["real_steps"]
-        return judge.passes(steps, lambda: simple_rl.load_policy(run))
+            stops = judge.stops(json.loads(rows.readlines()[-1])["real_steps"], load)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        return stops
 
     with tempfile.TemporaryDirectory() as run:
         simple_rl.train(task, run, seed, ["Eval.episodes=0"], callback=callback)
@@ -85,19 +96,19 @@ def peer(name: str, task: str, seed: int, judge: Judge) -> None:
         env = VecNormalize(env) if task == "acrobot" else env
         model, every = PPO("MlpPolicy", env, seed=seed, **settings), 1
     else:
-        if name == "sbx-sac":
+        if name.startswith("sbx"):
             from sbx import SAC
         env, budget, every = make_vec_env(TASKS[task][0], 1, seed), 20_000, 200
         model = SAC("MlpPolicy", env, learning_rate=1e-3, seed=seed)
 
-    def policy(observation: Any) -> Any:
-        seen = getattr(env, "normalize_obs", np.asarray)(observation)
+    def policy(observations: list[Any]) -> Any:
+        seen = getattr(env, "normalize_obs", np.asarray)(np.array(observations))
         return model.predict(seen, deterministic=True)[0]
 
     class AfterEachUpdate(BaseCallback):
         def _on_rollout_start(self) -> None:
             steps = model.num_timesteps
-            self.done = steps and steps % every == 0 and judge.passes(steps, lambda: policy)
+            self.done = steps % every == 0 and judge.stops(steps, lambda: policy)
 
         def _on_step(self) -> bool:
             return not self.done
@@ -107,10 +118,10 @@ def peer(name: str, task: str, seed: int, judge: Judge) -> None:
 
 if __name__ == "__main__":
     name, task, seed, launched = sys.argv[1:]
-    judge = Judge(task, float(launched))
+    # A cold run differs from the warm one only in its time to the threshold.
+    judge = Judge(task, float(launched), least_steps=0 if name.endswith("cold") else BUDGET)
     if name.startswith("ours"):
         ours(task, int(seed), judge)
     else:
         peer(name, task, int(seed), judge)
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    print(json.dumps(judge.result | {"megabytes": megabytes}))
+    print(json.dumps(judge.curve))

@@ -113,3 +113,44 @@ class Dot(gymnasium.Env):
         image = np.zeros((3, 2, 5), np.uint8)
         image[0, 0, self.column] = 255
         return image, 0, self.column == 4, False, {}
+
+
+class Coin(gymnasium.Env):
+    """After a blank frame, a square appears on the left three times in ten, or else on the right."""
+
+    observation_space, action_space = spaces.Box(0, 255, (8, 8), np.uint8), spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros((8, 8), np.uint8), {}
+
+    def step(self, action):
+        left = self.np_random.random() < 0.3
+        return self.side(left), float(left), True, False, {}
+
+    @staticmethod
+    def side(left):
+        image = np.zeros((8, 8), np.uint8)
+        image[3:5, slice(1, 3) if left else slice(5, 7)] = 200
+        return image
+
+
+class Catch(gymnasium.Env):
+    """A red block falls, and a green one must be under it. In floats, with the channels first."""
+
+    observation_space, action_space = spaces.Box(0, 1, (3, 20, 20)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, self.column, self.hand = 0, int(self.np_random.integers(5)), 2
+        return self.observe(), {}
+
+    def step(self, action):
+        self.row, self.hand = self.row + 1, int(np.clip(self.hand + action - 1, 0, 4))
+        landed = self.row == 4
+        return self.observe(), float(landed and self.hand == self.column), landed, False, {}
+
+    def observe(self):
+        cells = np.full((3, 5, 5), 0.2, np.float32)
+        cells[0, self.row, self.column] = cells[1, 4, self.hand] = 1
+        return cells.repeat(4, axis=1).repeat(4, axis=2)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.agents.distributions import Actions
-from simple_rl.agents.values import ValueHead
+from simple_rl.agents.values import BucketHead, ValueHead
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.codec import Layout, Layouts
@@ -31,7 +31,7 @@ class Policy(eqx.Module):
     critic: Tower | None  # None where the value head reads the actor's tower.
     action_head: Linear
     log_deviation: Float[Array, " reals"]
-    value_head: ValueHead
+    value_head: ValueHead | BucketHead
     layout: Layout = eqx.field(static=True)
 
     def __call__(self, history: History) -> tuple[Actions, Float[Array, "batch width"]]:
@@ -43,6 +43,10 @@ class Policy(eqx.Module):
 
     def value(self, history: History) -> Float[Array, " batch"]:
         return self.value_head((self.critic or self.actor)(history))
+
+    def hopeful_value(self, history: History) -> Float[Array, " batch"]:
+        assert isinstance(self.value_head, BucketHead)
+        return self.value_head.hopeful((self.critic or self.actor)(history))
 
     def ready_for(self, targets: Float[Array, "*batch"]) -> Self:
         """With its value head scaled to these targets, and the same values as before."""
@@ -59,6 +63,7 @@ class Policy(eqx.Module):
 class PolicySettings(abc.ABC):
     """What a config binds to `SimPLe.policy`."""
 
+    reads_images = False
     frames: int
     width: int
     towers: int
@@ -70,12 +75,15 @@ class PolicySettings(abc.ABC):
     def from_json(cls, record: dict[str, Any]) -> Self:
         return cls(**record)
 
+    def value_head(self) -> ValueHead | BucketHead:
+        return ValueHead.create(self.width)
+
     def create(self, layouts: Layouts, generator: np.random.Generator) -> Policy:
         return Policy(
             actor=self.tower(layouts, generator),
             critic=self.tower(layouts, generator) if self.towers == 2 else None,
             action_head=Linear.create(generator, self.width, layouts.action.features, gain=0.01),
             log_deviation=parameter(np.full(layouts.action.reals, -0.5)),
-            value_head=ValueHead.create(self.width),
+            value_head=self.value_head(),
             layout=layouts.action,
         )

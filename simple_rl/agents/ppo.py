@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -41,6 +42,12 @@ class PPO(Learner):
             rollout.outcomes, rollout.values, rollout.next_values, self.discount, self.trace_decay
         )
         targets = rollout.values + advantages
+        if agent.policy.value_head.threshold:  # Not for the targets, where hope would compound.
+            both = rollout.histories, rollout.next_histories
+            now, then = (jax.lax.map(agent.policy.hopeful_value, each) for each in both)
+            advantages = returns.advantages(
+                rollout.outcomes, now, then, self.discount, self.trace_decay
+            )
         examples = Examples(*rollout[:3], returns.standardize(advantages), targets)
         agent = agent._replace(policy=agent.policy.ready_for(targets))
         task = minibatch_task(self.loss, self.optimizer)

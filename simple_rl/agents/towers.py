@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.agents.policy import PolicySettings, Tower
+from simple_rl.agents.vision import ConvolutionalPolicy
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.codec import Layouts
@@ -87,4 +88,5 @@ class TransformerTower(Tower):
 ARCHITECTURES: dict[str, type[PolicySettings]] = {
     "MLPPolicy": MLPPolicy,
     "TransformerPolicy": TransformerPolicy,
+    "ConvolutionalPolicy": ConvolutionalPolicy,
 }

@@ -1,10 +1,12 @@
-"""The value head. It answers in the env's own units, whatever the size of its rewards."""
+"""The value heads. They answer in the env's own units."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 
 from simple_rl.networks.layers import Linear, parameter
@@ -23,6 +25,7 @@ class ValueHead(eqx.Module):
 
     layer: Linear
     scale: Scale
+    threshold: ClassVar[float] = 0.0
 
     @classmethod
     def create(cls, width: int) -> Self:
@@ -42,3 +45,40 @@ class ValueHead(eqx.Module):
         new = jnp.where(wanted > 0, jnp.where(self.layer.bias.any(), new, wanted), old)
         ratio = old / new
         return type(self)(Linear(self.layer.weight * ratio, self.layer.bias * ratio), Scale(new))
+
+
+class BucketHead(eqx.Module):
+    """A distribution over evenly spaced values, centred on zero."""
+
+    layer: Linear
+    spacing: float = eqx.field(static=True)
+    threshold: float = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, width: int, buckets: int, spacing: float, threshold: float) -> Self:
+        layer = Linear(parameter(np.zeros((width, buckets))), parameter(np.zeros(buckets)))
+        return cls(layer, spacing, threshold)
+
+    def __call__(self, features: Features) -> Values:
+        return jax.nn.softmax(self.layer(features)) @ self._centres()
+
+    def hopeful(self, features: Features) -> Values:
+        """The mean of what is left when the lowest `threshold` of the mass is dropped."""
+        masses = jax.nn.softmax(self.layer(features))
+        left = jnp.clip(masses.cumsum(-1) - self.threshold, 0, masses)
+        return left @ self._centres() / left.sum(-1)
+
+    def loss(self, features: Features, targets: Values) -> Values:
+        """A target is shared between its two neighbours, which keeps its mean."""
+        centres = self._centres()
+        distances = jnp.abs(jnp.clip(targets, centres[0], centres[-1])[:, None] - centres)
+        shares = jnp.maximum(1 - distances / self.spacing, 0)
+        loss: Values = optax.softmax_cross_entropy(self.layer(features), shares)
+        return loss
+
+    def adapted(self, targets: Values) -> Self:
+        return self
+
+    def _centres(self) -> Float[Array, " buckets"]:
+        count = len(self.layer.bias)
+        return (jnp.arange(count) - (count - 1) / 2) * self.spacing

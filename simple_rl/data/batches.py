@@ -48,10 +48,12 @@ class Pool(NamedTuple):
     size: Int[Array, ""]
     initial_size: Int[Array, ""]
     initial_share: Float[Array, ""]
+    recency: Float[Array, ""]  # The chance of one of the run's own rows is its place to this power.
 
     def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         side, place = jax.random.uniform(key, (2, count))
         initial = side < self.initial_share
+        place = jnp.where(initial, place, place ** (1 / (1 + self.recency)))
         first = jnp.where(initial, 0, self.initial_size)
         end = jnp.where(initial, self.initial_size, self.size)
         index = first + (place * (end - first)).astype(jnp.int32)

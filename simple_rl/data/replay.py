@@ -1,5 +1,6 @@
 """Fills the buffer from episodes, on the host, and measures what is in it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -12,6 +13,8 @@ from simple_rl.data.episodes import Episode
 from simple_rl.envs.codec import Codecs
 from simple_rl.run.errors import check_memory
 from simple_rl.run.kinds import Range, Size
+
+EARLY_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -47,39 +50,39 @@ class Statistics(NamedTuple):
     observations: Summary
     changes: Summary
     rewards: Summary
+    # For images: a sample of the earliest frames, which therefore soon stops changing.
+    frames: NDArray[Any] = np.zeros(0)
 
 
 class Replay:
     def __init__(
-        self, codecs: Codecs, steps: int, held_out: HeldOut, initial_share: float | None = None
+        self,
+        codecs: Codecs,
+        steps: int,
+        held_out: HeldOut,
+        initial_share: float | None = None,
+        reward_clip: float | None = None,
+        recency: float = 0.0,
     ) -> None:
-        """Makes room for `steps` steps, even if each is an episode of its own."""
+        """Makes room for `steps` steps. An episode takes a row more than it has steps."""
         self._codecs, self._held_out, self._initial_share = codecs, held_out, initial_share
         self.rows = self.steps = self._initial_rows = 0
-        observation, action = codecs.layouts
-        # A power of two, so that runs of about the same length share compiled code.
-        capacity = 1 << (2 * max(steps, 1) - 1).bit_length()
-        check_memory(2 * capacity * (4 * (observation.size + action.size) + 26), f"{steps:,} steps")
-        zeros: Any = np.zeros  # The host's arrays stand where the device's will.
-        self._table: Any = Table(
-            observations=zeros((capacity, observation.size), np.float32),
-            actions=zeros((capacity, action.size), np.float32),
-            rewards=zeros(capacity, np.float32),
-            terminated=zeros(capacity, bool),
-            age=zeros(capacity, np.int32),
-            remaining=zeros(capacity, np.int32),
-            held_out=zeros(capacity, bool),
-        )
+        self._reward_clip, self._recency = reward_clip, recency
+        # Vectors get the most that they could need, as a power of two, so that runs of about the
+        # same length share compiled code. Frames are dear, and get more room only if they must.
+        ample = 1 << (2 * max(steps, 1) - 1).bit_length()
+        self._table = self._empty(steps * 5 // 4 + 64 if codecs.observation.images else ample)
 
     def extend(self, episodes: Iterable[Episode], initial: bool = False) -> None:
-        table = self._table
         for episode in episodes:
+            self._make_room(self.rows + episode.steps + 1)
+            table, limit = self._table, self._reward_clip or np.inf
             steps = np.arange(episode.steps)
             first, last = self.rows, self.rows + episode.steps
             table.observations[first : last + 1] = self._codecs.observation.encode(episode.arrays)
             table.actions[first:last] = self._codecs.action.encode(episode.arrays)
             table.actions[last] = self._codecs.action.layout.blank
-            table.rewards[first:last] = episode.arrays["rewards"]
+            table.rewards[first:last] = np.clip(episode.arrays["rewards"], -limit, limit)
             table.terminated[last - 1] = episode.terminated
             table.age[first : last + 1] = np.arange(episode.steps + 1)
             table.remaining[first:last] = episode.steps - steps
@@ -87,6 +90,26 @@ class Replay:
             self.rows, self.steps = last + 1, self.steps + episode.steps
         if initial:
             self._initial_rows = self.rows
+
+    def _empty(self, capacity: int) -> Any:
+        """The host's arrays stand where the device's will."""
+        observation, action = self._codecs.layouts
+        check_memory(capacity * (observation.bytes + action.bytes + 52), f"{capacity:,} steps")
+        return Table(
+            observations=_aligned_zeros((capacity, *observation.shape), observation.dtype),
+            actions=_aligned_zeros((capacity, action.size), np.float32),
+            rewards=_aligned_zeros((capacity,), np.float32),
+            terminated=_aligned_zeros((capacity,), bool),
+            age=_aligned_zeros((capacity,), np.int32),
+            remaining=_aligned_zeros((capacity,), np.int32),
+            held_out=_aligned_zeros((capacity,), bool),
+        )
+
+    def _make_room(self, rows: int) -> None:
+        if rows > len(self._table.age):
+            old, self._table = self._table, self._empty(2 * rows)
+            for before, after in zip(old, self._table, strict=True):
+                after[: self.rows] = before[: self.rows]
 
     def buffer(self) -> Buffer:
         table = self._table
@@ -111,12 +134,13 @@ class Replay:
         return int(self._table.age.max())
 
     def statistics(self) -> Statistics:
-        reals = self._table.observations[: self.rows, : self._codecs.observation.layout.reals]
-        rows = self.step_rows()
+        seen, rows = self._table.observations[: self.rows], self.step_rows()
+        reals = seen.reshape(self.rows, -1)[:, : self._codecs.observation.layout.reals]
         return Statistics(
             observations=Summary.of(reals),
             changes=Summary.of(reals[rows + 1] - reals[rows]),
             rewards=Summary.of(self._table.rewards[rows, None]),
+            frames=seen[:EARLY_ROWS:7],
         )
 
     def _pool(self, chosen: NDArray[np.bool_]) -> Pool:
@@ -127,5 +151,12 @@ class Replay:
         share = self._initial_share
         if share is None or initial in (0, len(found)):
             share = float(initial / max(len(found), 1))
-        pool: Any = (rows, np.int32(len(found)), np.int32(initial), np.float32(share))
+        pool: Any = (rows, np.int32(len(found)), np.int32(initial), *np.array([share, self._recency], np.float32))
         return Pool(*pool)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
+    """On a CPU, JAX uses such an array where it lies, so that frames are in memory once."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

@@ -1,5 +1,6 @@
 """Between an env's own values and the flat arrays that models and policies work on."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,6 +10,7 @@ from gymnasium import spaces as gym_spaces
 from numpy.typing import NDArray
 
 from simple_rl.envs import spaces
+from simple_rl.envs.images import FrameShape, Framing, Images, only_image
 from simple_rl.run.archive import Arrays
 from simple_rl.run.errors import UsageError
 
@@ -18,11 +20,27 @@ LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this 
 
 @dataclass(frozen=True)
 class Layout:
-    """A flat value holds its real numbers first, then the index of each discrete entry's class."""
+    """A flat value holds its real numbers first, then the index of each discrete entry's class.
+
+    An image has neither: it is a `frame` of bytes.
+    """
 
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     classes: tuple[int, ...] = ()
+    frame: FrameShape | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.frame[:3] if self.frame else (self.size,)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.frame else np.float32)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def reals(self) -> int:
@@ -126,6 +144,8 @@ class Field:
 class Codec:
     """Actions are scaled to [-1, 1]. Observations keep their units."""
 
+    images: Images | None = None
+
     def __init__(self, space: spaces.Space, role: Literal["observations", "actions"]) -> None:
         self.space = space
         leaves = list(spaces.leaves(space))
@@ -190,20 +210,60 @@ class Codec:
         ]
 
 
+class ImageField(Field):
+    """Its values are kept as frames, and a frame is taken wherever an image is."""
+
+    def __init__(self, path: spaces.Path, space: gym_spaces.Box, images: Images) -> None:
+        super().__init__("observations", path, space)
+        self.framing = Framing(space, images)
+
+    def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
+        array, shape = np.asarray(value), (*leading, *self.framing.shape[:3])
+        if array.shape == shape and array.dtype == np.uint8:
+            return array.copy()
+        images = super().check(array, leading).reshape(-1, *self.shape)
+        return np.array([self.framing.frame(image) for image in images], np.uint8).reshape(shape)
+
+
+class ImageCodec(Codec):
+    """Frames take the place of flat arrays."""
+
+    def __init__(self, space: spaces.Space, images: Images) -> None:
+        self.space, self.images = space, images
+        self._field = ImageField(*only_image(space), images)
+        self.fields, self.layout = [self._field], Layout(frame=self._field.framing.shape)
+
+    def encode(self, arrays: Arrays) -> NDArray[Any]:
+        return arrays[self._field.name]
+
+    def decode(self, flat: NDArray[Any]) -> Any:
+        return spaces.assemble(self.space, lambda _: self._field.framing.image(flat))
+
+    def trace(self, flat: Any) -> Any:
+        return flat
+
+
 class Codecs(NamedTuple):
     observation: Codec
     action: Codec
 
     @classmethod
-    def of(cls, observation_space: spaces.Space, action_space: spaces.Space) -> "Codecs":
-        return cls(Codec(observation_space, "observations"), Codec(action_space, "actions"))
+    def of(
+        cls, observations: spaces.Space, actions: spaces.Space, images: Images | None = None
+    ) -> "Codecs":
+        codec = ImageCodec(observations, images) if images else Codec(observations, "observations")
+        return cls(codec, Codec(actions, "actions"))
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Codecs":
-        return cls.of(spaces.from_json(record["observation"]), spaces.from_json(record["action"]))
+        images = Images(**record["images"]) if "images" in record else None
+        observations, actions = (spaces.from_json(record[role]) for role in cls._fields)
+        return cls.of(observations, actions, images)
 
     def to_json(self) -> dict[str, Any]:
-        return {role: spaces.to_json(codec.space) for role, codec in self._asdict().items()}
+        record = {role: spaces.to_json(codec.space) for role, codec in self._asdict().items()}
+        images = self.observation.images
+        return record | ({"images": dataclasses.asdict(images)} if images else {})
 
     @property
     def layouts(self) -> Layouts:
@@ -215,6 +275,9 @@ class Codecs(NamedTuple):
                 raise UsageError(
                     f"the env's {role} space is {ours.space}, but that of {whose} is {theirs.space}"
                 )
+        if self.observation.layout != other.observation.layout:
+            here, there = (x.observation.layout.frame or "vectors" for x in (self, other))
+            raise UsageError(f"the observations are read as {here}, but by {whose} as {there}")
 
 
 def _bounds(space: spaces.Space) -> tuple[NDArray[Any], NDArray[Any]]:

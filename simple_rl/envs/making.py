@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium
 
+from simple_rl.envs import games
 from simple_rl.run.errors import Error, UsageError, missing_extra, suggestion
 
 GymEnv = gymnasium.Env[Any, Any]
@@ -26,6 +27,7 @@ class Env:
     kwargs: dict[str, Any] = field(default_factory=dict)
     legacy_gym: bool = False
     repeatable: bool = True
+    atari_100k: bool = False
 
 
 class EnvError(Error):
@@ -51,7 +53,8 @@ def maker(settings: Env, factory: Factory | None = None, **extra: Any) -> Callab
     if factory is None and not settings.legacy_gym:
         # A worker has not run the script that registered the id, so it gets the whole entry.
         source = gymnasium.registry.get(settings.id or "")
-    return functools.partial(_make, settings, source, {**settings.kwargs, **extra})
+    protocol = games.ATARI_100K if settings.atari_100k and games.is_atari(settings.id) else {}
+    return functools.partial(_mended, settings, source, {**protocol, **settings.kwargs, **extra})
 
 
 def check_named(settings: Env) -> tuple[str, str]:
@@ -62,6 +65,10 @@ def check_named(settings: Env) -> tuple[str, str]:
     if module.endswith(".py") and not Path(module).is_file():
         raise UsageError(f"the env's file {module} does not exist")
     return module, name if module or settings.legacy_gym else _registered(name)
+
+
+def _mended(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
+    return games.mended(_make(settings, source, kwargs), settings.atari_100k)
 
 
 def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
@@ -93,6 +100,7 @@ def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
 
 
 def _registered(name: str) -> str:
+    games.register(name)
     known = gymnasium.registry
     if name not in known and not any(each.startswith(f"{name}-v") for each in known):
         raise UsageError(f"no env is registered as {name!r}{suggestion(name, known)}")

@@ -47,10 +47,11 @@ class Linear(eqx.Module):
         return cls(parameter(weight), parameter(np.zeros((*members, outputs))))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        if self.weight.ndim == 3:
-            return x @ self.weight + self.bias[:, None]
+        weight, bias = self.weight.astype(x.dtype), self.bias.astype(x.dtype)
+        if weight.ndim == 3:
+            return x @ weight + bias[:, None]
         # As one matrix, because the gradient of a product with more axes is slower.
-        rows = x.reshape(-1, x.shape[-1]) @ self.weight + self.bias
+        rows = x.reshape(-1, x.shape[-1]) @ weight + bias
         return rows.reshape(*x.shape[:-1], len(self.bias))
 
 
@@ -105,6 +106,12 @@ class Normalizer(Frozen):
 
     def restore(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         return x * self.scale + self.mean
+
+
+def standardized(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    """To a root mean square of 1. The layer that follows supplies the gain."""
+    squares = (x.astype(jnp.float32) ** 2).mean(-1, keepdims=True)
+    return x * jax.lax.rsqrt(squares + 1e-6).astype(x.dtype)
 
 
 def features(

@@ -15,7 +15,7 @@ from simple_rl.training import devices
 from simple_rl.world.model import WorldModel
 from simple_rl.world.simulator import Dream, Rules, Simulator, restart
 
-WHOLE_EPISODES = 20
+WHOLE_EPISODES, WHOLE_EPISODES_OF_FRAMES = 20, 2
 
 Learned = tuple[WorldModel, Buffer]  # The arrays that a simulated env is made of.
 
@@ -83,7 +83,8 @@ def whole_episodes(
         total += jnp.where(going, prediction.reward, 0)
         return number + 1, state, going & ~prediction.terminated, total
 
-    state = world.reset(devices.key_at(seed), WHOLE_EPISODES, from_beginnings=1.0)
-    first = 1, state, jnp.ones(WHOLE_EPISODES, bool), jnp.zeros(WHOLE_EPISODES)
+    count = WHOLE_EPISODES_OF_FRAMES if settings.images else WHOLE_EPISODES
+    state = world.reset(devices.key_at(seed), count, from_beginnings=1.0)
+    first = 1, state, jnp.ones(count, bool), jnp.zeros(count)
     totals = jax.lax.while_loop(lambda x: (x[0] <= length) & x[2].any(), step, first)[-1]
     return jnp.mean(totals)

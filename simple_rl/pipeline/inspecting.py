@@ -50,7 +50,8 @@ class TrainedWorld:
         self.members: int = getattr(self.settings.model, "members", 1)
         store = EpisodeStore(directory.episodes, ledger.episode_sizes)
         steps = sum(store.steps(epoch) for epoch in range(INITIAL, ledger.epoch + 1))
-        self.replay = Replay(self.codecs, steps, self.settings.trainer.held_out)
+        held_out, clip = self.settings.trainer.held_out, self.settings.reward_clip
+        self.replay = Replay(self.codecs, steps, held_out, reward_clip=clip)
         for epoch in range(INITIAL, ledger.epoch + 1):
             self.replay.extend(store.episodes(epoch))
         self.buffer = self.replay.buffer()

@@ -58,7 +58,7 @@ def opened(
 
         workers = min(settings.real_workers or os.cpu_count() or 1, settings.real_streams)
         envs = stack.enter_context(closing(RealEnvs(making.maker(settings.env, factory), workers)))
-        codecs = Codecs.of(*envs.spaces)
+        codecs = Codecs.of(*envs.spaces, settings.images)
         if resuming:
             codecs.check_same(stored_codecs(directory), f"the run {directory.path}")
         if acting:
@@ -93,10 +93,12 @@ def _state(settings: SimPLe, codecs: Codecs, journal: Journal) -> State:
 
 def _replay(settings: SimPLe, codecs: Codecs, journal: Journal, initial_steps: int) -> Replay:
     """With room for the whole run: the same room, wherever the run was cut."""
-    each = BYTES_OF_ACTIVATIONS + 4 * settings.policy.frames * codecs.layouts.observation.features
+    layout = codecs.observation.layout
+    each = BYTES_OF_ACTIVATIONS + settings.policy.frames * max(4 * layout.features, layout.bytes)
     examples = max(settings.dreams.count * settings.dreams.horizon, settings.trainer.batch_size)
     check_memory(examples * each, f"batches of {examples:,} dreamed or real steps")
     store, now, per_epoch = journal.store, journal.ledger.epoch, settings.real_steps_per_epoch
     beyond = (max(store.steps(epoch) - per_epoch * (epoch >= now), 0) for epoch in store.epochs)
     steps = initial_steps + sum(beyond) + (settings.n_epochs - now) * per_epoch
-    return Replay(codecs, steps, settings.trainer.held_out, settings.initial_share)
+    options = settings.initial_share, settings.reward_clip, settings.recency
+    return Replay(codecs, steps, settings.trainer.held_out, *options)

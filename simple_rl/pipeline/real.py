@@ -70,7 +70,8 @@ class Collect(Mode):
         if epoch == 0 and not settings.cloning.steps and not settings.learns_from_real(epoch):
             observation, action = self.context.codecs.layouts
             # Among discrete states nothing has inertia, and holding only narrows what is tried.
-            return random_player(action, settings.longest_hold if observation.reals else 1)
+            moves = observation.reals or observation.frame
+            return random_player(action, settings.longest_hold if moves else 1)
         return self.context.actor.player(state.agent.policy, settings.collection_sampling)
 
     def _stream(self, player: Player, place: Place, left: int, env: Steppable) -> Iterator[int]:

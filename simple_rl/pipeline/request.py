@@ -5,18 +5,19 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from simple_rl.envs import making
-from simple_rl.pipeline.settings import Resolved, SimPLe, resolve
+from simple_rl.envs import games, images, making, spaces
+from simple_rl.pipeline.settings import KNOWN, Resolved, SimPLe, resolve
 from simple_rl.run import config, files
+from simple_rl.run.binding import Builder
 from simple_rl.run.directory import RunDirectory
 from simple_rl.run.errors import UsageError
 from simple_rl.run.ledger import Manifest
 
 log = logging.getLogger(__name__)
-GENERAL_PRESET = "base"
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
 READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model")  # Too late to change.
 
@@ -32,16 +33,31 @@ def requested(
     if env is not None:
         short["Env.id"] = None if callable(env) else env
     lines = [*bindings, *(f"{key}={value!r}" for key, value in short.items())]
-    named = RunDirectory(output_dir) if output_dir is not None else None
-    resumed = [named] if named and named.begun else []
-    if sources or not resumed:
-        table = config.read(sources or [GENERAL_PRESET], lines)
+    directory = RunDirectory(output_dir) if output_dir is not None else None
+    if sources:
+        table = config.read(sources, lines)
     else:
-        table = config.read([_own_config(resumed[0])], lines)
-    repeated = [RunDirectory(Path(each).parent) for each in sources]
-    resolved = resolve(_anchored(table), _import_folders([*resumed, *repeated]))
+        # A run that has begun is asked first, so that no env is made beside a live one.
+        asked = _anchored(config.read([], lines))
+        directory = directory or _default_directory(sources, env, asked)
+        source = _own_config(directory) if directory.begun else _general_preset(asked, env)
+        table = config.read([source], lines)
+    runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
+    resolved = resolve(_anchored(table), _import_folders([run for run in runs if run]))
     check(resolved.settings)
-    return resolved, named or RunDirectory(_default_directory(sources, env, resolved.settings))
+    return resolved, directory or _default_directory(sources, env, table)
+
+
+def _general_preset(asked: config.Config, env: str | making.Factory | None) -> str:
+    """The games are known by name. Any other env is made for a moment, to see its spaces."""
+    settings: making.Env = Builder(asked, KNOWN).build(config.Reference("Env", call=True))
+    if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
+        return "atari_cpu"
+    if "MinAtar/" in (settings.id or ""):
+        return "minatar"
+    with closing(making.maker(settings, env if callable(env) else None)()) as made:
+        parts = [leaf for _, leaf in spaces.leaves(made.observation_space)]
+    return "images" if any(map(images.looks_like_image, parts)) else "base"
 
 
 def stored(directory: RunDirectory) -> Resolved:
@@ -74,7 +90,11 @@ def check(settings: SimPLe) -> None:
     with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
     wanting = [name for name in with_model if getattr(settings, name)]
     members, parts = getattr(settings.model, "members", 1), trainer.optimizer.micro_batches
+    readers = [each for each in (settings.model, settings.policy) if each]
+    misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
     problems = {
+        f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
+        "start from the preset images for images, and from base for vectors": misfits,
         "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
             settings.offline and not settings.cloning.steps and not (has_data and settings.model)
         ),
@@ -145,9 +165,11 @@ def _import_folders(directories: Sequence[RunDirectory]) -> list[Path]:
 
 
 def _default_directory(
-    sources: Sequence[config.Source], env: str | making.Factory | None, settings: SimPLe
-) -> Path:
+    sources: Sequence[config.Source], env: str | making.Factory | None, table: config.Config
+) -> RunDirectory:
+    values = {key: binding.value for key, binding in table.bindings.items()}
     parts = [Path(source).stem for source in sources[-1:]]
     if env or not parts:
-        parts.append(re.split("[:/]", settings.env.id or getattr(env, "__name__", "env"))[-1])
-    return Path("runs") / "-".join([*parts, str(settings.seed)])
+        name = values.get("Env.id") or getattr(env, "__name__", "env")
+        parts.append(re.split("[:/]", str(name))[-1])
+    return RunDirectory(Path("runs") / "-".join([*parts, str(values.get("SimPLe.seed", 0))]))

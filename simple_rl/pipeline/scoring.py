@@ -44,10 +44,11 @@ def evaluate(
     settings = _with_bindings(settings, bindings)
     if settings.id is None:
         raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")
+    images = policy.codecs.observation.images
     limit, scores = max_steps or limit, []
     rendering: dict[str, Any] = {"render_mode": "rgb_array"} if on_frame else {}
     with closing(making.maker(settings, **rendering)()) as made:
-        codecs = Codecs.of(made.observation_space, made.action_space)
+        codecs = Codecs.of(made.observation_space, made.action_space, images)
         codecs.check_same(policy.codecs, "the policy")
         with progress.bar("evaluate", 0, episodes) as show:
             for number in range(episodes):

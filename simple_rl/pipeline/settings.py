@@ -16,15 +16,19 @@ from simple_rl.agents.ppo import PPO
 from simple_rl.agents.reinforce import REINFORCE
 from simple_rl.agents.towers import ARCHITECTURES, MLPPolicy
 from simple_rl.data.replay import HeldOut
+from simple_rl.envs.images import Images
 from simple_rl.envs.making import Env
 from simple_rl.networks.transformer import Transformer
 from simple_rl.run.binding import Builder, part
 from simple_rl.run.config import Config, Reference
 from simple_rl.run.kinds import Count, Depth, Positive, Range, Share, Size, Weight
+from simple_rl.training.optimizers import muon
 from simple_rl.training.tasks import Optimizer
+from simple_rl.world.branching import Branching
 from simple_rl.world.ensemble import Ensemble
 from simple_rl.world.model import ModelSettings
 from simple_rl.world.serialized import Serialized
+from simple_rl.world.video import Video
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class SimPLe:
     initial_episodes: str | None = None
     initial_share: Share | None = None
     initial_model: str | None = None
+    recency: Annotated[float, Range(0, 100)] = 0.0
+    reward_clip: Positive | None = None
     reward_fn: Callable[..., Any] | None = None
     done_fn: Callable[..., Any] | None = None
     model_free_epochs: Count = 0
@@ -92,6 +98,7 @@ class SimPLe:
     policy: PolicySettings = part("MLPPolicy", MLPPolicy())
     learner: Learner = part("PPO", PPO())
     env: Env = part("Env", Env())
+    images: Images | None = None
     trainer: Trainer = part("world_model/Trainer", Trainer())
     dreams: Dreams = part("Dreams", Dreams())
     eval: Eval = part("Eval", Eval())
@@ -116,9 +123,11 @@ class SimPLe:
 
 
 CONFIGURABLES = (
-    *(SimPLe, Env, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
-    *(Ensemble, Serialized, Transformer, PPO, DQN, REINFORCE, Cloning, *ARCHITECTURES.values()),
+    *(SimPLe, Env, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
+    *(Ensemble, Serialized, Transformer, Branching, Video),
+    *(PPO, DQN, REINFORCE, Cloning, *ARCHITECTURES.values()),
 )
+KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}
 
 
 @dataclass(frozen=True)
@@ -138,8 +147,7 @@ class Resolved:
 
 
 def resolve(config: Config, folders: Sequence[Path] = ()) -> Resolved:
-    known = {"optax": optax, **{each.__name__: each for each in CONFIGURABLES}}
-    builder = Builder(config, known, folders)
+    builder = Builder(config, KNOWN, folders)
     settings = builder.build(Reference("SimPLe", call=True))
     builder.check_all_used()
     return Resolved(settings, builder.in_force, builder.imports, builder.folders)

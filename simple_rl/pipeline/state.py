@@ -48,7 +48,7 @@ def model_loop(settings: SimPLe) -> Loop:
         return draw
 
     return Loop(
-        [Task(loss, batches("training"), trainer.optimizer)],
+        [Task(loss, batches("training"), trainer.optimizer, after=lambda x, n: x.after(n))],
         [EvalTask(loss, batches("held_out"), trainer.held_out_batches)],
         seed=seeds.derive(settings.seed, "world_model"),
         name="world_model",

@@ -71,8 +71,15 @@ def collect(
         loaded = load_policy(policy) if policy else None
         # The policy's checksum is a setting of the run, so that another cannot resume it.
         only_collecting.append(f"SimPLe.recording={loaded.name if loaded else 'random'!r}")
-        lines = [*bindings, *only_collecting]
-        resolved, directory = request.requested(["base"], output_dir, seed, lines, env)
+        images = loaded and loaded.codecs.observation.images
+        seeing = (
+            [f"Images.{key}={value!r}" for key, value in vars(images).items()] if images else []
+        )
+        lines, sources = (
+            [*seeing, *bindings, *only_collecting],
+            ["base"] if loaded and not images else [],
+        )
+        resolved, directory = request.requested(sources, output_dir, seed, lines, env)
         with opened(resolved, directory, acting=loaded.codecs if loaded else None) as run:
             if run:
                 context, state = run

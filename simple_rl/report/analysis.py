@@ -9,7 +9,7 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.run.metrics import Row
 
 RESAMPLES = 2000
-HORIZON, STARTS, COPIES = 20, 128, 5
+HORIZON, STARTS, FRAME_STARTS, COPIES = 20, 128, 32, 5
 RECENT_EPOCHS = 3
 EXPLOITED_GAP = 0.25  # As a share of the range of all the run's returns.
 
@@ -73,12 +73,23 @@ def verdict(rows: list[Row]) -> Verdict:
 def error_by_horizon(world: TrainedWorld) -> tuple[NDArray[Any], NDArray[Any]]:
     """Root mean square error of the mean dream, and of saying that nothing changes: [horizon].
 
-    Real entries count in standard deviations of the data; a wrong class counts 1.
+    Real entries count in standard deviations of the data, and pixels in their full range. A wrong
+    class counts 1.
     """
     pool = world.buffer.held_out if world.buffer.held_out.size else world.buffer.training
     rows = np.asarray(pool.rows[: int(pool.size)])
-    replayed = world.replayed(rows[:: -(-len(rows) // STARTS)], HORIZON, COPIES)
+    frame = world.codecs.observation.layout.frame
+    starts, copies = (FRAME_STARTS, 1) if frame else (STARTS, COPIES)
+    replayed = world.replayed(rows[:: -(-len(rows) // starts)], HORIZON, copies)
     deviation = world.replay.statistics().observations.deviation
+    if frame:
+        deviation = np.full(np.prod(frame[:3]), frame.levels - 1.0)
+        flat = {
+            name: x.reshape(*x.shape[:-3], -1).astype(np.float32)
+            for name in ("start", "observations", "dreamed_observations")
+            for x in [getattr(replayed, name)]
+        }
+        replayed = replayed._replace(**flat)
     reals, truth, counts = len(deviation), replayed.observations, replayed.real.sum(0)
 
     def error(guesses: NDArray[Any]) -> NDArray[Any]:

@@ -19,16 +19,19 @@ MAX_ENTRIES = 24
 COPIES = 20
 
 
-def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50) -> None:
-    """Shows the newest episodes, from their first step."""
+def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, skip: int = 0) -> None:
+    """Shows the newest episodes, from as near to step `skip` as leaves room for the dream."""
     world = TrainedWorld(run)
-    shows_images = film.is_image(world.codecs.observation.space)
+    shows_images = film.shows_images(world.codecs.observation)
     format = check_output(output, (".png", *FORMATS) if shows_images else (".png", ".svg", ".pdf"))
     beginnings, remaining = world.buffer.beginnings, np.asarray(world.buffer.table.remaining)
     rows = np.asarray(beginnings.rows[: int(beginnings.size)])
     # An epoch's last episode may be a stump.
     rows = rows[remaining[rows] >= min(steps, np.median(remaining[rows]))][-episodes:]
-    replayed = world.replayed(rows, min(steps, remaining[rows].max()), COPIES)
+    rows = rows + np.minimum(skip, np.maximum(remaining[rows] - steps, 0)).astype(np.int32)
+    replayed = world.replayed(
+        rows, min(steps, remaining[rows].max()), 1 if shows_images else COPIES
+    )
     if shows_images:
         film.write_film(output, replayed, world.codecs.observation)
         return

@@ -1,5 +1,6 @@
 """The one stored format: named arrays and JSON notes, as safetensors with a checksum."""
 
+import functools
 import json
 import zlib
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from simple_rl.run.errors import DamageError, Error
 
 VERSION = 1
 KEY = "simple_rl"  # A single key, because safetensors orders several at random.
+
+_type_name = functools.cache(str)  # NumPy takes longer over it than zlib does over an array.
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -73,6 +76,6 @@ def json_bytes(record: Mapping[str, Any]) -> bytes:
 def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:
     checksum = zlib.crc32(json.dumps(header).encode())
     for name, array in sorted(arrays.items()):
-        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(f"{name} {_type_name(array.dtype)} {array.shape}".encode(), checksum)
         checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum

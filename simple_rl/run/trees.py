@@ -1,5 +1,6 @@
 """Pytrees as named arrays, and back. JAX is imported late, so that `status` can do without."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -15,10 +16,17 @@ Tree = TypeVar("Tree")
 def to_arrays(tree: object) -> Arrays:
     import jax
 
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    leaves, structure = jax.tree.flatten(tree)
+    return dict(zip(_names(structure), map(np.asarray, leaves), strict=True))
+
+
+@functools.lru_cache(16)
+def _names(structure: Any) -> list[str]:
+    """Finding them would be a third of a checkpoint's cost."""
+    import jax
+
+    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths]
 
 
 def from_arrays(template: Tree, arrays: Mapping[str, NDArray[Any]]) -> Tree:

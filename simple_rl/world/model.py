@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
@@ -41,10 +41,15 @@ class WorldModel(eqx.Module):
         """Called on the host before each epoch's training, to bring normalisers up to date."""
         return self
 
+    def after(self, steps: Int[Array, ""]) -> Self:
+        """Called after each gradient step with the number done, for a loss that has a schedule."""
+        return self
+
 
 class ModelSettings(abc.ABC):
     """What a config binds to `SimPLe.model`."""
 
+    reads_images = False  # Whether observations come to it as frames, not as flat arrays.
     history: int = 1  # How many observations the model sees.
     steps: int = 1  # How many following steps a training example holds.
 

@@ -45,7 +45,8 @@ class Rules:
         return prediction
 
     def check(self) -> None:
-        observation, action = (jax.ShapeDtypeStruct((1, x.size), "f4") for x in self.codecs.layouts)
+        layouts = self.codecs.layouts
+        observation, action = (jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for x in layouts)
         for name, rule in {"reward_fn": self.reward_fn, "done_fn": self.done_fn}.items():
             try:
                 if rule:

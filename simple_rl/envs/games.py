@@ -1,0 +1,79 @@
+"""Atari and MinAtar, whose packages are extras."""
+
+import importlib
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from simple_rl.run.errors import UsageError, missing_extra
+
+# The first part of an id: the extra that it needs, and the module that registers it.
+FAMILIES = {"ALE": ("atari", "ale_py"), "MinAtar": ("minatar", "minatar.gym")}
+FRAME_SKIP, MOST_NO_OPS = 4, 30
+# The wrapper does the skipping. A game is cut after 30 minutes, at 60 frames a second.
+ATARI_100K = {
+    "frameskip": 1,
+    "repeat_action_probability": 0.0,
+    "max_num_frames_per_episode": 108_000,
+}
+
+
+def is_atari(env_id: str | None) -> bool:
+    return "ALE/" in (env_id or "")
+
+
+def register(env_id: str) -> None:
+    namespace = env_id.partition("/")[0]
+    known = any(spec.namespace == namespace for spec in gymnasium.registry.values())
+    if namespace in FAMILIES and not known:
+        extra, name = FAMILIES[namespace]
+        try:
+            module = importlib.import_module(name)
+        except ImportError as error:
+            raise missing_extra(f"the env {env_id}", extra) from error
+        if namespace == "MinAtar":  # ALE registers its games as it is imported.
+            module.register_envs()
+
+
+class Atari100k(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gymnasium's own wrapper needs OpenCV, and shows stale frames where a game ends."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        if not hasattr(env.unwrapped, "ale") or not env.spec or env.spec.kwargs["frameskip"] != 1:
+            raise UsageError(
+                "Env.atari_100k is for ids such as ALE/Pong-v5, and does its own frame skipping"
+            )
+        super().__init__(env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        screen, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self.np_random.integers(1, MOST_NO_OPS + 1)):
+            screen, *_, info = self.env.step(0)
+        return screen, info
+
+    def step(self, action: Any) -> Any:
+        screens, total = [], 0.0
+        for _ in range(FRAME_SKIP):
+            screen, reward, terminated, truncated, info = self.env.step(action)
+            screens.append(screen)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        # Some games draw a thing only in every other frame.
+        return np.maximum(screens[-2:][0], screen), total, terminated, truncated, info
+
+
+class FreshMinAtar(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A sticky action could repeat the previous episode's last, which a resumed run never took."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        inner: Any = self.env.unwrapped
+        inner.game.last_action = 0
+        return self.env.reset(seed=seed, options=options)
+
+
+def mended(env: gymnasium.Env[Any, Any], atari_100k: bool) -> gymnasium.Env[Any, Any]:
+    if atari_100k:
+        return Atari100k(env)
+    return FreshMinAtar(env) if type(env.unwrapped).__module__ == "minatar.gym" else env

@@ -47,7 +47,9 @@ def untimed(folder: Path, name: str, task: str, seed: int) -> None:
     record = folder / task / name / f"untimed-{seed}.json"
     if not record.exists():
         cache = str(folder / "cache")
-        measure(record, name, task, seed, {"JAX_COMPILATION_CACHE_DIR": cache, "OMP_NUM_THREADS": "1"})
+        measure(
+            record, name, task, seed, {"JAX_COMPILATION_CACHE_DIR": cache, "OMP_NUM_THREADS": "1"}
+        )
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -68,13 +68,16 @@ def picture(folder: Path) -> bytes:
             for axes, key in zip(column, ("steps", "seconds"), strict=True):
                 for name, colour in zip(NAMES, plots.GROUPS, strict=False):
                     for number, curve in enumerate(curves(folder / task / name, key == "seconds")):
-                        x, y = zip(*[(p[key], p["score"]) for p in curve if p["steps"]], strict=True)
+                        x, y = zip(
+                            *[(p[key], p["score"]) for p in curve if p["steps"]], strict=True
+                        )
                         label = None if number else NAMES[name]
                         axes.plot(x, y, color=colour, alpha=0.6, linewidth=0.9, label=label)
                 axes.axhline(TASKS[task][1], color=plots.BASELINE, linestyle=":")
                 axes.set(xlabel="real steps" if key == "steps" else "seconds, warm", ylabel="score")
             column[0].set(title=TASKS[task][0], xscale="log")
-            column[1].legend()
+            if column[1].get_legend_handles_labels()[0]:
+                column[1].legend()
         return plots.rendered(figure, "png")
 
 

@@ -116,7 +116,7 @@ class Dot(gymnasium.Env):
 
 
 class Coin(gymnasium.Env):
-    """After a blank frame, a square appears on the left three times in ten, or else on the right."""
+    """After a blank frame, a square appears: three times in ten on the left, else on the right."""
 
     observation_space, action_space = spaces.Box(0, 255, (8, 8), np.uint8), spaces.Discrete(1)
 

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ import numpy as np
 import simple_rl
 from simple_rl.data.episodes import Episode, EpisodeStore
 from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.run import files
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.gin")
@@ -53,6 +56,45 @@ def _jit_once(family, function, **options):
 def train_tiny(output_dir, *bindings, family="tiny", config=(TINY,), **options):
     with reusing_compiled(family):
         return simple_rl.train(config, output_dir, bindings=bindings, **options)
+
+
+def train_at_full_speed(run, *arguments):
+    """As a user would: without the flags that make the other tests quick to compile."""
+    env = os.environ | {"XLA_FLAGS": "", "JAX_LOG_COMPILES": "1"}
+    result = cli("train", "--output-dir", run, *arguments, env=env)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return result.stderr
+
+
+def crash_sites(monkeypatch, run, *bindings, **options):
+    """Trains with a checkpoint after every step, and copies the run as a kill would leave it.
+
+    That is before and after each rename and each removal, and halfway through each append.
+    """
+    sites = []
+
+    def keep():
+        sites.append(shutil.copytree(run, run.with_name(f"site-{len(sites)}")))
+        return sites[-1]
+
+    def replace(partial, path, original=os.replace):
+        if run in Path(path).parents:
+            torn = keep() / partial.relative_to(run)
+            torn.write_bytes(torn.read_bytes()[:9])
+        original(partial, path)
+        if run in Path(path).parents and path.name.startswith("step-"):
+            keep()
+
+    def append(path, content, original=files.append):
+        original(keep() / path.relative_to(run), content[: len(content) // 2])
+        original(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("simple_rl.training.slices.SLICE_SECONDS", 0)
+        patch.setattr(os, "replace", replace)
+        patch.setattr(files, "append", append)
+        train_tiny(run, *bindings, "Saving.seconds=0", **options)
+    return sites
 
 
 def rows(run, mode=None):

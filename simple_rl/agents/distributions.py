@@ -81,6 +81,13 @@ class Actions(NamedTuple):
         surprise = jnp.where(exists, -jax.nn.log_softmax(self.logits), 0)
         return (surprise.sum(-1) / exists.sum(-1)).sum(-1)
 
+    def straying(self, deviation: float) -> Float[Array, "*batch"]:
+        """Of the noise from this deviation, and of the means beyond the bounds, where clipping
+        would swallow the noise.
+        """
+        beyond = jnp.maximum(jnp.abs(self.mean) - 1, 0)
+        return jnp.sum((self.log_deviation - np.log(deviation)) ** 2 + 0.1 * beyond**2, axis=-1)
+
     def entropy(self) -> Float[Array, "*batch"]:
         logs = jax.nn.log_softmax(self.logits)
         gaussian = (self.log_deviation + 0.5 + HALF_LOG_TWO_PI).sum()

@@ -30,6 +30,7 @@ class PPO(Learner):
     clip: Positive = 0.2
     entropy_weight: Weight = 0.003
     barrier_weight: Weight = 0.05  # Keeps every discrete action in use, so the model learns of it.
+    deviation: Positive | None = None  # Holds the noise of real actions, which would shrink, here.
     value_weight: Weight = 0.5
     passes: Depth = 2
     minibatches: Depth = 8
@@ -62,6 +63,8 @@ class PPO(Learner):
         value_loss, entropy = policy.value_head.loss(features, batch.targets), actions.entropy()
         loss = clipped_loss(ratio, batch.advantages, self.clip)
         loss += self.barrier_weight * actions.barrier()
+        if self.deviation:
+            loss += actions.straying(self.deviation)
         return {
             "loss": loss + self.value_weight * value_loss - self.entropy_weight * entropy,
             "value_loss": value_loss,

@@ -71,7 +71,8 @@ class Replay:
         # Vectors get the most that they could need, as a power of two, so that runs of about the
         # same length share compiled code. Frames are dear, and get more room only if they must.
         ample = 1 << (2 * max(steps, 1) - 1).bit_length()
-        self._table = self._empty(steps * 5 // 4 + 64 if codecs.observation.images else ample)
+        capacity = steps * 5 // 4 + 64 if codecs.observation.images else ample
+        self._table = self._empty(capacity, steps)
 
     def extend(self, episodes: Iterable[Episode], initial: bool = False) -> None:
         for episode in episodes:
@@ -91,10 +92,10 @@ class Replay:
         if initial:
             self._initial_rows = self.rows
 
-    def _empty(self, capacity: int) -> Any:
+    def _empty(self, capacity: int, steps: int) -> Any:
         """The host's arrays stand where the device's will."""
         observation, action = self._codecs.layouts
-        check_memory(capacity * (observation.bytes + action.bytes + 52), f"{capacity:,} steps")
+        check_memory(capacity * (observation.bytes + action.bytes + 52), f"{steps:,} steps")
         return Table(
             observations=_aligned_zeros((capacity, *observation.shape), observation.dtype),
             actions=_aligned_zeros((capacity, action.size), np.float32),
@@ -107,7 +108,7 @@ class Replay:
 
     def _make_room(self, rows: int) -> None:
         if rows > len(self._table.age):
-            old, self._table = self._table, self._empty(2 * rows)
+            old, self._table = self._table, self._empty(2 * rows, self.steps)
             for before, after in zip(old, self._table, strict=True):
                 after[: self.rows] = before[: self.rows]
 
@@ -151,7 +152,12 @@ class Replay:
         share = self._initial_share
         if share is None or initial in (0, len(found)):
             share = float(initial / max(len(found), 1))
-        pool: Any = (rows, np.int32(len(found)), np.int32(initial), *np.array([share, self._recency], np.float32))
+        pool: Any = (
+            rows,
+            np.int32(len(found)),
+            np.int32(initial),
+            *np.array([share, self._recency], np.float32),
+        )
         return Pool(*pool)
 
 

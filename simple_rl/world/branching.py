@@ -167,8 +167,7 @@ class BranchingModel(WorldModel):
     def _frame(self, drawn: Grid) -> Frames:
         pixels = from_patches(drawn, self.side, self.shape.height, self.shape.width)
         binary = self.shape.levels == 2
-        frame = (pixels > 0).astype(jnp.uint8) if binary else self.backdrop.restore(pixels)
-        return jax.lax.optimization_barrier(frame)
+        return (pixels > 0).astype(jnp.uint8) if binary else self.backdrop.restore(pixels)
 
 
 def _strongest(x: Grid) -> Float[Array, "batch channels"]:

@@ -9,7 +9,7 @@ from simple_rl.agents import returns
 from simple_rl.agents.distributions import Actions, Sampling
 from simple_rl.agents.ppo import clipped_loss
 from simple_rl.agents.towers import MLPPolicy
-from simple_rl.agents.values import ValueHead
+from simple_rl.agents.values import BucketHead, ValueHead
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics, Summary
 from simple_rl.envs.codec import Codecs, Layout
@@ -116,3 +116,13 @@ def test_new_normalisers_keep_what_a_trained_policy_computes():
     history = History(random.normal(size=(5, 2, 2)), np.ones((5, 1, 1)))
     assert after.normalizer.scale.min() > 5
     np.testing.assert_allclose(after(history), before(history), atol=1e-5)
+
+
+def test_a_distribution_of_values_on_paper():
+    masses, nothing = np.array([0.5, 0.3, 0.2]), jnp.zeros((1, 1))  # Of -2, 0 and 2.
+    head = BucketHead(Linear(jnp.zeros((1, 3)), jnp.log(masses)), spacing=2.0, threshold=0.6)
+    assert head(nothing)[0] == pytest.approx(-1 + 0.4)
+    assert head.hopeful(nothing)[0] == pytest.approx((0.2 * 0 + 0.2 * 2) / 0.4)
+    between, beyond = head.loss(jnp.zeros((2, 1)), jnp.array([0.5, -9]))
+    assert between == pytest.approx(-0.75 * np.log(0.3) - 0.25 * np.log(0.2))
+    assert beyond == pytest.approx(-np.log(0.5))

@@ -73,3 +73,23 @@ def test_whether_the_data_shows_that_anything_matters(rewards, terminated, expec
 def test_a_buffer_that_cannot_fit_is_refused_with_the_figure():
     with pytest.raises(UsageError, match=r"1,000,000,000,000 steps need [\d,.]+ GB"):
         Replay(CODECS, 10**12, HeldOut())
+
+
+@pytest.mark.parametrize(("recency", "expected"), [(0, 0.5), (1, 0.75), (2, 0.875)])
+def test_the_share_of_draws_from_the_newer_half(recency, expected):
+    replay = Replay(CODECS, 100, HeldOut(0), recency=recency)
+    replay.extend([episode(np.arange(101))])
+    rows = jax.device_put(replay.buffer().training).draw(jax.random.key(0), 20_000)
+    assert (rows >= 50).mean() == pytest.approx(expected, abs=0.01)
+
+
+def test_rewards_are_clipped_for_learning_and_a_full_buffer_grows():
+    replay, recorded = (
+        Replay(CODECS, 1, HeldOut(), reward_clip=1),
+        episode(range(4), None, [5, 0.5, -2]),
+    )
+    replay.extend([recorded] * 3)
+    table, rows = replay.buffer().table, replay.step_rows()
+    assert table.rewards[rows].tolist() == [1, 0.5, -1] * 3
+    assert table.observations[rows, 0].tolist() == [0, 1, 2] * 3
+    assert recorded.arrays["rewards"].tolist() == [5, 0.5, -2]

@@ -66,7 +66,9 @@ def test_shrinking_keeps_a_dots_light_and_its_place():
         image[16:20, column : column + 2] = 255
         light = frame_of(codec, image).sum((0, 2))
         assert light.sum() == pytest.approx(255 * 8 / 16, abs=3)
-        assert light @ (np.arange(10) + 0.5) / light.sum() == pytest.approx((column + 1) / 4, abs=0.03)
+        assert light @ (np.arange(10) + 0.5) / light.sum() == pytest.approx(
+            (column + 1) / 4, abs=0.03
+        )
 
 
 def test_an_image_beside_numbers_is_refused_with_the_way_round():

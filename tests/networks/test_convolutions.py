@@ -9,7 +9,9 @@ from simple_rl.networks.frames import Backdrop
 AXES = "NHWC", "HWIO", "NHWC"
 
 
-@pytest.mark.parametrize(("size", "stride"), [(1, 1), (2, 1), (3, 1), (2, 2), (5, 2), (8, 4), (1, 3)])
+@pytest.mark.parametrize(
+    ("size", "stride"), [(1, 1), (2, 1), (3, 1), (2, 2), (5, 2), (8, 4), (1, 3)]
+)
 def test_a_convolution_and_its_gradients_equal_those_of_lax(size, stride):
     random = np.random.default_rng(0)
     layer = Convolution.create(random, 2, 3, size, stride)

@@ -1,6 +1,5 @@
 """Whole runs that have to learn something."""
 
-import os
 import re
 from collections import Counter
 
@@ -13,17 +12,9 @@ import simple_rl
 from simple_rl.data.batches import History
 from simple_rl.pipeline.scoring import evaluate
 from tests import probes
-from tests.support import ROOT, TINY, cli, rows
+from tests.support import ROOT, TINY, rows, train_at_full_speed
 
 EXAMPLES = ROOT / "docs" / "examples"
-
-
-def train_at_full_speed(run, *arguments):
-    """As a user would: without the flags that make the other tests quick to compile."""
-    env = os.environ | {"XLA_FLAGS": "", "JAX_LOG_COMPILES": "1"}
-    result = cli("train", "--output-dir", run, *arguments, env=env)
-    assert result.returncode == 0, result.stderr[-2000:]
-    return result.stderr
 
 
 def test_cartpole_is_learned_and_nothing_compiles_twice(tmp_path):

@@ -13,38 +13,7 @@ from scripts.sameness import differences
 from simple_rl.run import files
 from simple_rl.run.signals import stop
 from tests import probes
-from tests.support import TINY, contents, episodes, rows, train_tiny
-
-
-def crash_sites(monkeypatch, run, *bindings, **options):
-    """Trains with a checkpoint after every step, and copies the run as a kill would leave it.
-
-    That is before and after each rename and each removal, and halfway through each append.
-    """
-    sites = []
-
-    def keep():
-        sites.append(shutil.copytree(run, run.with_name(f"site-{len(sites)}")))
-        return sites[-1]
-
-    def replace(partial, path, original=os.replace):
-        if run in Path(path).parents:
-            torn = keep() / partial.relative_to(run)
-            torn.write_bytes(torn.read_bytes()[:9])
-        original(partial, path)
-        if run in Path(path).parents and path.name.startswith("step-"):
-            keep()
-
-    def append(path, content, original=files.append):
-        original(keep() / path.relative_to(run), content[: len(content) // 2])
-        original(path, content)
-
-    with monkeypatch.context() as patch:
-        patch.setattr("simple_rl.training.slices.SLICE_SECONDS", 0)
-        patch.setattr(os, "replace", replace)
-        patch.setattr(files, "append", append)
-        train_tiny(run, *bindings, "Saving.seconds=0", **options)
-    return sites
+from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny
 
 
 def test_a_crash_at_each_write_point(finished_run, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test lint test-slurm soak scores bench bench-quick overheads
+.PHONY: run install test lint test-slurm soak scores bench bench-quick overheads speed
 
 run: install
 	$(BIN)/simple-rl train --config cartpole
@@ -39,6 +39,9 @@ bench-quick: install .venv-peers/installed
 
 overheads: install
 	$(BIN)/python -m scripts.overheads
+
+speed: install
+	$(BIN)/python -m scripts.speed
 
 .venv-peers/installed: scripts/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -15,8 +15,6 @@ import simple_rl
 from simple_rl.pipeline.scoring import evaluate
 from simple_rl.pipeline.training import collect
 
-EPISODES = 100
-
 
 class Case(NamedTuple):
     threshold: float
@@ -26,6 +24,7 @@ class Case(NamedTuple):
     seeds: range = range(3)
     # Initial episodes: how many steps, and of which case's policy, or None for random actions.
     data: tuple[int, str | None] | None = None
+    episodes: int = 100
 
 
 GENERAL_SEEDS = range(3, 6)  # The first three informed the general preset.
@@ -55,6 +54,15 @@ CASES = {
         (OFFLINE, "SimPLe.model=None", "Cloning.steps=2000"),
         data=(20 * 500, "cartpole"),
     ),
+    "hopper": Case(1700, "hopper", episodes=20),
+    "halfcheetah": Case(4000, "halfcheetah", episodes=20),
+    "walker2d": Case(800, "walker2d", episodes=20),
+    "breakout": Case(5.5, "minatar", "MinAtar/Breakout-v1"),
+    "spaceinvaders": Case(25, "minatar", "MinAtar/SpaceInvaders-v1"),
+    "freeway": Case(20, "minatar", "MinAtar/Freeway-v1", episodes=10),
+    "asterix": Case(1.5, "minatar", "MinAtar/Asterix-v1"),
+    "pong": Case(-15, "atari_cpu", "ALE/Pong-v5", seeds=range(1, 2), episodes=10),  # 0 tuned it.
+    "boxing": Case(5, "atari_cpu", "ALE/Boxing-v5", seeds=range(1), episodes=10),
 }
 
 
@@ -72,7 +80,8 @@ def trained(name: str, seed: int, folder: Path) -> Path:
 def score(name: str, seed: int, folder: Path) -> float:
     record = folder / f"{name}-{seed}.json"
     if not record.exists():
-        record.write_text(json.dumps(evaluate(trained(name, seed, folder), EPISODES, seed)))
+        result = evaluate(trained(name, seed, folder), CASES[name].episodes, seed)
+        record.write_text(json.dumps(result))
     return float(json.loads(record.read_text())["mean_return"])
 
 
@@ -85,7 +94,7 @@ def main(names: tuple[str, ...], folder: Path) -> None:
         case = CASES[name]
         scores = [score(name, seed, folder) for seed in case.seeds]
         reached = sum(each >= case.threshold for each in scores)
-        listed = ", ".join(f"{each:.3g}" for each in scores)
+        listed = ", ".join(f"{each:.4g}" for each in scores)
         print(
             f"| `{name}` | {case.threshold} | {listed} | {reached} of {len(scores)} |", flush=True
         )

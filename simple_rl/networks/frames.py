@@ -12,6 +12,7 @@ from simple_rl.networks.layers import parameter
 from simple_rl.training.tasks import Frozen
 
 CELLS = 12  # Along a frame's longer side, unless a patch size is given.
+KNEE = 0.7  # The contrast that is given half of the largest size. A contrast of 1 stays 1.
 
 
 class Backdrop(Frozen):
@@ -34,11 +35,14 @@ class Backdrop(Frozen):
     def __call__(
         self, frames: UInt8[Array, "*batch height width channels"]
     ) -> Float[Array, "*batch height width channels"]:
-        return (frames - self.median) * (1 / self.contrast)
+        """Evens out contrasts, so that a faint thing counts and a flash does not swamp all."""
+        x = (frames - self.median) * (1 / self.contrast)
+        return x * (1 + KNEE) / (KNEE + jnp.abs(x))
 
     def restore(
         self, x: Float[Array, "*batch height width channels"]
     ) -> UInt8[Array, "*batch height width channels"]:
+        x = KNEE * x / jnp.maximum(1 + KNEE - jnp.abs(x), 1e-3)
         return jnp.clip(jnp.round(x * self.contrast + self.median), 0, 255).astype(jnp.uint8)
 
     def stacked(

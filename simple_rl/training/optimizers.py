@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike
 NARROWEST = 16  # Thinner matrices, such as those of heads, are better left to Adam.
 
 
-def muon(learning_rate: ArrayLike) -> optax.GradientTransformation:
+def muon(learning_rate: ArrayLike, weight_decay: float = 0.05) -> optax.GradientTransformation:
     """Orthogonalised steps for dense layers and convolutions, at Adam's scale, and Adam's for the
     rest. Each costs a few matrix products, which pays where small layers see many examples.
     """
@@ -24,6 +24,7 @@ def muon(learning_rate: ArrayLike) -> optax.GradientTransformation:
 
     return optax.contrib.muon(
         learning_rate,
+        weight_decay=weight_decay,
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda weights: jax.tree.map_with_path(axes, weights),
     )

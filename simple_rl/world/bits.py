@@ -11,16 +11,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from simple_rl.networks import layers
 from simple_rl.networks.convolutions import Convolution, Grid
 from simple_rl.networks.layers import Linear, parameter
+from simple_rl.world.pixels import uniform
 
 BYTE = 8
 NOISE, FLIPS = 0.2, 0.1
 
 Bits = Float[Array, "batch bits"]  # Each -1 or 1.
-
-
-def uniform(keys: PRNGKeyArray, use: int, *shape: int) -> Float[Array, "batch *shape"]:
-    """From each example's own key. Every `use` gets other numbers."""
-    return jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, use), shape))(keys)
 
 
 class Posterior(eqx.Module):

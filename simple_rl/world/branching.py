@@ -27,7 +27,7 @@ from simple_rl.run.kinds import Depth, Width
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Terms
 from simple_rl.world.model import ModelSettings, Prediction, WorldModel
-from simple_rl.world.pixels import Frames, Losses, OutcomeHead, Truth, unrolled
+from simple_rl.world.pixels import Frames, Losses, OutcomeHead, Truth, unrolled, worn
 
 KEEPING = 4.0  # The logit with which an untrained model keeps a pixel on or off.
 
@@ -81,7 +81,7 @@ class Block(eqx.Module):
         )
 
     def __call__(self, x: Grid, actions: Float[Array, "batch width"]) -> Grid:
-        news = self.news(jnp.concatenate([actions, _strongest(x)], axis=-1))
+        news = self.news(jnp.concatenate([actions, layers.standardized(_strongest(x))], axis=-1))
         gain, shift = jnp.split(news[:, None, None], 2, axis=-1)
         return x + self.output(jax.nn.relu(self.convolution(x) * (1 + gain) + shift))
 
@@ -121,6 +121,8 @@ class BranchingModel(WorldModel):
         return dataclasses.replace(self, backdrop=Backdrop.of(statistics.frames), outcome=outcome)
 
     def _learn(self, history: History, truth: Truth, keys: PRNGKeyArray) -> tuple[Losses, Frames]:
+        if self.shape.levels > 2:
+            history = worn(history, self.backdrop, keys)
         features, last = self._read(history, truth.action)
         target, summary = self._patches(truth.frame), _strongest(features)
 
@@ -160,8 +162,8 @@ class BranchingModel(WorldModel):
     def _error(self, drawn: Grid, target: Grid) -> Float[Array, " batch"]:
         if self.shape.levels == 2:
             errors = optax.sigmoid_binary_cross_entropy(drawn, target)
-        else:  # To leave a thing out costs twice as much as to make one up, or small ones fade.
-            errors = (drawn - target) ** 2 * (1 + jnp.minimum(2 * jnp.abs(target), 1))
+        else:  # To leave a thing out costs four times as much as to make one up, or it fades.
+            errors = (drawn - target) ** 2 * (1 + 3 * jnp.minimum(4 * jnp.abs(target), 1))
         return jax.lax.collapse(errors, 1).sum(-1)
 
     def _frame(self, drawn: Grid) -> Frames:

@@ -13,8 +13,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt8
 
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Summary
+from simple_rl.networks.frames import Backdrop
 from simple_rl.networks.layers import MLP, Linear, parameter
 from simple_rl.training.tasks import Frozen, Terms, Weighted
+
+PART = 8  # The side of the squares that wear alike.
 
 Frames = UInt8[Array, "batch height width channels"]
 Losses = dict[str, Float[Array, " batch"]]
@@ -27,6 +30,26 @@ class Truth(NamedTuple):
     frame: Frames
     reward: Float[Array, " batch"]
     terminated: Bool[Array, " batch"]
+
+
+def uniform(keys: PRNGKeyArray, use: int, *shape: int) -> Float[Array, "batch *shape"]:
+    """From each example's own key. Every `use` gets other numbers."""
+    return jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, use), shape))(keys)
+
+
+def worn(history: History, backdrop: Backdrop, keys: PRNGKeyArray) -> History:
+    """Blurs and fades parts of the frames, as a dream does to what it is unsure of. A model that
+    learns from these restores a faint ball, where otherwise it would let it go.
+    """
+    x = backdrop(history.observations)
+    count, height, width = x.shape[1:4]
+    blurred = jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 3, 3, 1), (1,) * 5, "SAME") / 9
+    parts = uniform(keys, 4, 1, -(-height // PART), -(-width // PART), 1)
+    where = parts.repeat(PART, 2).repeat(PART, 3)[:, :, :height, :width]
+    when = uniform(keys, 5, count, 1, 1, 1) ** 0.3
+    whether = jnp.clip(2 * uniform(keys, 6, 1, 1, 1, 1) - 0.5, 0, 1)
+    x += 0.8 * where * when * whether * (0.7 * blurred - x)
+    return history._replace(observations=backdrop.restore(x))
 
 
 def unrolled(

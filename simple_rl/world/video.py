@@ -21,9 +21,9 @@ from simple_rl.networks.layers import Linear, parameter, standardized
 from simple_rl.run.kinds import Depth, Range, Size, Weight, Width
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Frozen, Terms
-from simple_rl.world.bits import BYTE, Bits, Posterior, Prior, noisy_bits, uniform
+from simple_rl.world.bits import BYTE, Bits, Posterior, Prior, noisy_bits
 from simple_rl.world.model import ModelSettings, Prediction, WorldModel
-from simple_rl.world.pixels import Frames, Losses, OutcomeHead, Truth, unrolled
+from simple_rl.world.pixels import Frames, Losses, OutcomeHead, Truth, uniform, unrolled
 
 # Where the ramps end: the share of examples that get bits at all, and of bits from the prior.
 WITH_BITS, FROM_PRIOR = 0.8, 0.5

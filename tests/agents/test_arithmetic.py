@@ -126,3 +126,8 @@ def test_a_distribution_of_values_on_paper():
     between, beyond = head.loss(jnp.zeros((2, 1)), jnp.array([0.5, -9]))
     assert between == pytest.approx(-0.75 * np.log(0.3) - 0.25 * np.log(0.2))
     assert beyond == pytest.approx(-np.log(0.5))
+
+
+def test_straying_counts_the_wrong_noise_and_means_beyond_the_bounds():
+    actions = Actions(np.array([[0.9, -1.0], [3.0, 0.0]]), np.log([0.5, 0.5 * np.e]), np.zeros(0))
+    assert actions.straying(0.5).tolist() == pytest.approx([1, 1 + 0.1 * 2**2])

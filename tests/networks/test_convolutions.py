@@ -55,3 +55,10 @@ def test_the_backdrop_leaves_what_moves_at_a_size_of_one():
     backdrop = Backdrop.of(frames)
     np.testing.assert_allclose(backdrop(frames)[:, 0, :, 0], -np.eye(5), atol=1e-6)
     assert (backdrop.restore(backdrop(frames)) == frames).all()
+
+
+@pytest.mark.parametrize("contrast", [1.0, 20.0, 255.0])
+def test_the_backdrop_gives_back_every_shade(contrast):
+    shades = np.arange(256, dtype=np.uint8)
+    backdrop = Backdrop(np.float32(87), np.float32(contrast))
+    assert (backdrop.restore(backdrop(shades)) == shades).all()

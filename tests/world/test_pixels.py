@@ -6,6 +6,7 @@ from gymnasium import spaces
 from simple_rl.data.batches import History
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.images import Images
+from simple_rl.networks.frames import Backdrop
 from simple_rl.pipeline.settings import SimPLe, Trainer, resolve
 from simple_rl.pipeline.state import model_loop
 from simple_rl.run import config
@@ -13,7 +14,7 @@ from simple_rl.training.devices import key_at
 from simple_rl.training.slices import Ramp
 from simple_rl.training.tasks import Optimizer
 from simple_rl.world.branching import Branching
-from simple_rl.world.pixels import unrolled
+from simple_rl.world.pixels import unrolled, worn
 from simple_rl.world.video import Video, clipped
 from tests.probes import Coin
 from tests.support import episode, replay_of, trained
@@ -86,3 +87,14 @@ def test_the_shapes_of_the_papers_model():
     assert {x.dtype for x in jax.tree.leaves(slope)} == {np.dtype("float32")}
     dreamed = jax.eval_shape(lambda x: x.step(batch.history, batch.actions[:, 0], keys[0]), model)
     assert dreamed[1].observation.shape == (2, 105, 80, 3)
+
+
+def test_wear_fades_what_moves_and_leaves_the_backdrop():
+    frames = np.full((200, 2, 11, 13, 1), 50, np.uint8)
+    frames[:, :, 5, 5] = 150
+    backdrop = Backdrop(np.full((11, 13, 1), 50.0), np.array(100.0))
+    result = worn(History(frames, None), backdrop, jax.random.split(key_at(0), 200)).observations
+    ball = np.asarray(result[:, :, 5, 5])
+    assert 50 < ball.min() < 90
+    assert 0.15 < (ball == 150).mean() < 0.4  # A quarter of the examples stay clean.
+    assert (result[:, :, 7:] == 50).all()

@@ -27,18 +27,18 @@ class Case(NamedTuple):
     episodes: int = 100
 
 
-GENERAL_SEEDS = range(3, 6)  # The first three informed the general preset.
+LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
 SHORT = "SimPLe.n_epochs=5"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
 CASES = {
     "cartpole": Case(475, "cartpole", seeds=range(5)),
     "pendulum": Case(-180, "pendulum", seeds=range(5)),
     "acrobot": Case(-100, "acrobot", seeds=range(5)),
-    "general-cartpole": Case(475, "base", "CartPole-v1", seeds=GENERAL_SEEDS),
-    "general-pendulum": Case(-180, "base", "Pendulum-v1", seeds=GENERAL_SEEDS),
-    "general-acrobot": Case(-100, "base", "Acrobot-v1", seeds=GENERAL_SEEDS),
-    "general-frozenlake": Case(0.5, "base", "FrozenLake-v1", seeds=GENERAL_SEEDS),
-    "general-mountaincar": Case(90, "base", "MountainCarContinuous-v0", seeds=GENERAL_SEEDS),
+    "general-cartpole": Case(475, "base", "CartPole-v1", seeds=LATER_SEEDS),
+    "general-pendulum": Case(-180, "base", "Pendulum-v1", seeds=LATER_SEEDS),
+    "general-acrobot": Case(-100, "base", "Acrobot-v1", seeds=LATER_SEEDS),
+    "general-frozenlake": Case(0.5, "base", "FrozenLake-v1", seeds=LATER_SEEDS),
+    "general-mountaincar": Case(90, "base", "MountainCarContinuous-v0", seeds=LATER_SEEDS),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
     "serialized": Case(195, "cartpole_serialized"),
     "serialized-fresh-policy": Case(
@@ -56,7 +56,7 @@ CASES = {
     ),
     "hopper": Case(1700, "hopper", episodes=20),
     "halfcheetah": Case(4000, "halfcheetah", episodes=20),
-    "walker2d": Case(800, "walker2d", episodes=20),
+    "walker2d": Case(800, "walker2d", seeds=LATER_SEEDS, episodes=20),
     "breakout": Case(5.5, "minatar", "MinAtar/Breakout-v1"),
     "spaceinvaders": Case(25, "minatar", "MinAtar/SpaceInvaders-v1"),
     "freeway": Case(20, "minatar", "MinAtar/Freeway-v1", episodes=10),

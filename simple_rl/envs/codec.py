@@ -230,14 +230,15 @@ class ImageCodec(Codec):
 
     def __init__(self, space: spaces.Space, images: Images) -> None:
         self.space, self.images = space, images
-        self._field = ImageField(*only_image(space), images)
-        self.fields, self.layout = [self._field], Layout(frame=self._field.framing.shape)
+        field = ImageField(*only_image(space), images)
+        self.fields, self.framing = [field], field.framing
+        self.layout = Layout(frame=self.framing.shape)
 
     def encode(self, arrays: Arrays) -> NDArray[Any]:
-        return arrays[self._field.name]
+        return arrays[self.fields[0].name]
 
     def decode(self, flat: NDArray[Any]) -> Any:
-        return spaces.assemble(self.space, lambda _: self._field.framing.image(flat))
+        return spaces.assemble(self.space, lambda _: self.framing.image(flat))
 
     def trace(self, flat: Any) -> Any:
         return flat

@@ -82,6 +82,11 @@ class Framing:
         if space.dtype == np.uint8 and untouched:  # So that an image is its own frame.
             self._low, self._gain = 0.0, 1.0
 
+    def __str__(self) -> str:
+        order = "first" if self._moved else "last"
+        layout = f", with channels {order}," if len(self._space.shape) == 3 else ""
+        return f"images of {self._space.shape}{layout} become frames of {self.shape[:3]}"
+
     def frame(self, image: NDArray[Any]) -> NDArray[np.uint8]:
         if image.dtype != np.uint8 or (self._low, self._gain) != (0, 1):
             image = np.rint((image - self._low) * self._gain).clip(0, self.shape.levels - 1)

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from simple_rl.agents.saved import policy_bytes
 from simple_rl.data.episodes import EpisodeStore
@@ -51,8 +51,7 @@ class Journal:
     def writing(self, codecs: Codecs, time_limit: int | None) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
         directory, resolved, self._codecs = self.directory, self._resolved, codecs
-        with ExitStack() as stack:
-            stack.enter_context(directory.signed())
+        with directory.signed():
             folders = [str(folder) for folder in resolved.folders]
             n_epochs = resolved.settings.n_epochs
             Manifest(resolved.text, n_epochs, folders, codecs.to_json(), time_limit).write(
@@ -64,9 +63,8 @@ class Journal:
             for shard in [self.evaluations, *self.store.shards]:
                 files.cut(shard.path, shard.size)
             if resolved.settings.saving.tensorboard:
-                board = metrics.RowBoard(directory.board, directory.manifest.stat().st_mtime)
-                self._board = stack.enter_context(closing(board))
-                board.add_rows(self._rows)
+                self._board = metrics.RowBoard(directory.board, directory.manifest.stat().st_mtime)
+                self._board.add_rows(self._rows)
             if self.saved and self.finished:
                 self._export(self.saved.arrays)
             try:

@@ -10,7 +10,7 @@ from simple_rl.data.episodes import INITIAL
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
 from simple_rl.envs import making
-from simple_rl.envs.codec import Codecs
+from simple_rl.envs.codec import Codecs, ImageCodec
 from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline import request
 from simple_rl.pipeline.journal import Journal
@@ -100,5 +100,8 @@ def _replay(settings: SimPLe, codecs: Codecs, journal: Journal, initial_steps: i
     store, now, per_epoch = journal.store, journal.ledger.epoch, settings.real_steps_per_epoch
     beyond = (max(store.steps(epoch) - per_epoch * (epoch >= now), 0) for epoch in store.epochs)
     steps = initial_steps + sum(beyond) + (settings.n_epochs - now) * per_epoch
+    if isinstance(codecs.observation, ImageCodec):
+        size = f"the run's {steps:,} steps will take {steps * layout.bytes / 1e6:,.0f} MB of memory"
+        log.info("%s; %s", codecs.observation.framing, size)
     options = settings.initial_share, settings.reward_clip, settings.recency
     return Replay(codecs, steps, settings.trainer.held_out, *options)

@@ -32,33 +32,34 @@ class Board:
     """One event file, begun anew at each start, so that no point shows twice."""
 
     def __init__(self, directory: Path) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import RecordWriter
-
         self._path = directory.absolute() / "events.out.tfevents.0.simple-rl"
-        with files.writing(self._path):
-            directory.mkdir(parents=True, exist_ok=True)
-            # SummaryWriter's queue would lose points to a kill, and hide a full disk.
-            self._writer = RecordWriter(str(self._path))
-            self._writer.write(Event(file_version="brain.Event:2").SerializeToString())
+        self._write("wb", _event(file_version="brain.Event:2"))
 
     def add(self, points: Iterable[tuple[int, float, Mapping[str, float]]]) -> None:
         """Each point is a step, a wall time, and values by tag."""
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
+        events = []
+        for step, wall_time, values in points:
+            summary = {"value": [{"tag": tag, "simple_value": values[tag]} for tag in values]}
+            events.append(_event(step=step, wall_time=wall_time, summary=summary))
+        self._write("ab", b"".join(events))
 
+    def _write(self, mode: str, content: bytes) -> None:
         with files.writing(self._path):
-            for step, wall_time, values in points:
-                summary = Summary(
-                    value=[Summary.Value(tag=tag, simple_value=values[tag]) for tag in values]
-                )
-                event = Event(step=step, wall_time=wall_time, summary=summary)
-                self._writer.write(event.SerializeToString())
-            self._writer.flush()
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open(mode) as file:
+                file.write(content)
 
-    def close(self) -> None:
-        with files.writing(self._path):
-            self._writer.close()
+
+def _event(**fields: Any) -> bytes:
+    """Not through tensorboardX's writers: one queues points, which a kill would lose, and the other
+    waits for the disk at each flush, which a view does not need.
+    """
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(**fields).SerializeToString()
+    parts = len(event).to_bytes(8, "little"), event
+    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
 
 
 class RowBoard(Board):

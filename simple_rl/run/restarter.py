@@ -20,7 +20,7 @@ class Record:
 
     beginnings: list[tuple[str, int]] = field(default_factory=list)
     earlier: dict[str, int] = field(default_factory=dict)  # Local steps before those beginnings.
-    unfinished: list[str] = field(default_factory=list)
+    aims: dict[str, int] = field(default_factory=dict)  # The local target of each mode's last loop.
 
     @classmethod
     def read(cls, directory: Path) -> "Record":
@@ -39,14 +39,14 @@ class Record:
                 end = beginning
         return steps
 
-    def begin(self, mode: str, global_step: int, oldest_step: int) -> "Record":
+    def begin(self, mode: str, aim: int, global_step: int, oldest_step: int) -> "Record":
         """Also folds away what precedes the oldest checkpoint, so that the record stays small."""
         past = [(name, step) for name, step in self.beginnings if step < global_step]
         fold = max((step for _, step in past if step <= oldest_step), default=0)
         return Record(
             beginnings=[*(each for each in past if each[1] >= fold), (mode, global_step)],
             earlier=dict(self.local_steps(fold)),
-            unfinished=sorted({*self.unfinished, mode}),
+            aims=self.aims | {mode: aim},
         )
 
 
@@ -63,7 +63,7 @@ class Restarter:
     def __init__(
         self, mode: str, directory: str | os.PathLike[str], target_local_step: int
     ) -> None:
-        self._mode = mode
+        self._mode, self._aim = mode, target_local_step
         self._checkpoints = Checkpoints(directory)
         self._record = Record.read(self._checkpoints.directory)
         self._global_step = self._checkpoints.step
@@ -73,14 +73,15 @@ class Restarter:
         self.steps_to_go = max(target_local_step - done, 0)
         self.target_global_step = self._global_step + self.steps_to_go
         self.should_skip = self.steps_to_go == 0
-        self.restarting = mode in self._record.unfinished
+        self.restarting = done < self._record.aims.get(mode, 0)
 
     @contextmanager
     def training_loop(self) -> Iterator[None]:
         """Checkpoints saved inside this block count toward the mode's local steps."""
         oldest = min(self._checkpoints.steps(), default=0)
-        record = self._record.begin(self._mode, self._global_step, oldest)
+        record = self._record.begin(self._mode, self._aim, self._global_step, oldest)
         record.write(self._checkpoints.directory)
         yield
-        unfinished = [mode for mode in record.unfinished if mode != self._mode]
-        replace(record, unfinished=unfinished).write(self._checkpoints.directory)
+        # A loop that saved its last step needs no further write to count as finished.
+        if self._checkpoints.step < self.target_global_step:
+            replace(record, aims=record.aims | {self._mode: 0}).write(self._checkpoints.directory)

@@ -6,7 +6,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +36,7 @@ class Loop:
         seed: int = 0,
         name: str = "train",
     ) -> None:
-        self._tasks, self._which_task = tasks, which_task
+        self.tasks, self._which_task = tasks, which_task
         self._slices = [
             Slices(functools.partial(self._step, index), f"{name}_task_{index}", seed)
             for index in range(len(tasks))
@@ -54,7 +53,7 @@ class Loop:
         self._evaluate = jax.jit(evaluate)
 
     def start(self, weights: Any) -> TrainState:
-        return TrainState(weights, tuple(task.start(weights) for task in self._tasks))
+        return TrainState(weights, tuple(task.start(weights) for task in self.tasks))
 
     def advance(
         self, state: TrainState, data: Any, first: int, last: int, ramp: Ramp | None = None
@@ -90,19 +89,17 @@ class Loop:
             step, size = saved.step, saved.notes["metrics_size"]
         rows = metrics.read_rows(record, size)
         files.cut(record, size)
-        with closing(metrics.Board(Path(directory) / "tb")) as board:
-            board.add((row["step"], time.time(), row) for row in rows)
-            for end in sorted(
-                n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps
-            ):
-                [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
-                if step in evaluate_at:
-                    latest = {name: float(values[-1]) for name, values in reports.items()}
-                    row = {"step": step, **latest, **self.evaluate(state.weights, data)}
-                    metrics.append_row(record, row)
-                    board.add([(step, time.time(), row)])
-                if step in checkpoint_at or step == steps:
-                    checkpoints.save(step, state, {"metrics_size": files.size_of(record)})
+        board = metrics.Board(Path(directory) / "tb")
+        board.add((row["step"], time.time(), row) for row in rows)
+        for end in sorted(n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps):
+            [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
+            if step in evaluate_at:
+                latest = {name: float(values[-1]) for name, values in reports.items()}
+                row = {"step": step, **latest, **self.evaluate(state.weights, data)}
+                metrics.append_row(record, row)
+                board.add([(step, time.time(), row)])
+            if step in checkpoint_at or step == steps:
+                checkpoints.save(step, state, {"metrics_size": files.size_of(record)})
         return state.weights
 
     def _step(
@@ -116,6 +113,6 @@ class Loop:
     ) -> tuple[TrainState, Scalars]:
         optimizers = list(state.optimizers)
         weights, optimizers[index], report = update.train_step(
-            self._tasks[index], state.weights, optimizers[index], data, key, step, rate_factor
+            self.tasks[index], state.weights, optimizers[index], data, key, step, rate_factor
         )
         return TrainState(weights, tuple(optimizers)), report

@@ -7,6 +7,7 @@ from PIL import Image
 
 import simple_rl
 from scripts.sameness import differences
+from simple_rl.pipeline.opening import opened
 from simple_rl.pipeline.request import requested
 from simple_rl.pipeline.scoring import evaluate
 from simple_rl.pipeline.training import collect
@@ -71,6 +72,15 @@ def test_a_game_resumes_exactly_and_can_be_looked_at(tmp_path, monkeypatch, pres
     assert "No model error is shown" not in (tmp_path / "report.html").read_text()
     policy = simple_rl.load_policy(run)
     assert policy(policy.observation_space.sample()) in policy.action_space
+
+
+def test_a_run_begins_by_saying_how_it_reads_the_images(tmp_path, caplog):
+    caplog.set_level("INFO", "simple_rl")
+    with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH)):
+        assert caplog.messages == [
+            "images of (3, 20, 20), with channels first, become frames of (20, 20, 3); "
+            "the run's 10,000 steps will take 12 MB of memory"
+        ]
 
 
 def test_collected_images_are_stored_as_frames_and_can_be_trained_on(tmp_path):

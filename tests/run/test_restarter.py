@@ -31,6 +31,8 @@ def live(directory, history):
         ([("a", 3)], ("b", 3), 3, 6, False, False),
         ([("a", 3), ("b", 3)], ("a", 6), 3, 9, False, False),
         ([("a", 3), ("b", 2, 4)], ("b", 2), 1, 5, True, False),
+        ([("a", 3), ("b", 2, 4), ("a", 4)], ("b", 2), 1, 6, True, False),
+        ([("a", 3), ("b", 2, 4), ("b", 2)], ("b", 3), 1, 6, False, False),
         ([("a", 3, 3)], ("a", 3), 0, 3, None, True),
         ([("a", 3, 3)], ("b", 2), 2, 5, False, False),
         ([("a", 3, 3), ("b", 2)], ("a", 4), 1, 6, None, False),
@@ -45,6 +47,13 @@ def test_table(tmp_path, history, asked, steps_to_go, target_global_step, restar
     assert restarter.target_global_step == target_global_step
     assert restarting in (None, restarter.restarting)
     assert restarter.should_skip == should_skip
+
+
+def test_a_loop_that_is_left_early_on_purpose_is_not_restarting(tmp_path):
+    with Restarter("a", tmp_path, 3).training_loop():
+        Checkpoints(tmp_path).save(1, {})
+    restarter = Restarter("a", tmp_path, 3)
+    assert (restarter.steps_to_go, restarter.restarting) == (2, False)
 
 
 def test_a_long_history_keeps_its_counts_in_a_small_record_and_two_checkpoints(tmp_path):

@@ -128,10 +128,9 @@ class Builder:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if parameter not in parameters and not takes_any:
             elsewhere = [
-                f"{other.__name__}.{each}"
+                f"{other.__name__}.{parameter}"
                 for other in self._built_in
-                for each in inspect.signature(other).parameters
-                if each == parameter
+                if isinstance(other, type) and parameter in inspect.signature(other).parameters
             ]
             hint = suggestion(parameter, parameters) or suggestion(key, elsewhere)
             raise UsageError(f"{where}: {name} has no setting {parameter}{hint}")

@@ -1,3 +1,5 @@
+import re
+
 import gin
 import pytest
 
@@ -20,7 +22,10 @@ def write(path, text):
 def test_a_preset_printed_whole_gives_itself_again(preset, tmp_path):
     first = resolved(preset)
     second = resolved(write(tmp_path / "whole.gin", first.text))
-    assert (second.settings, second.text) == (first.settings, first.text)
+    assert second.text == first.text
+    # A schedule is a closure, which equals only itself.
+    described = [re.sub(" at 0x[0-9a-f]+", "", repr(each.settings)) for each in (first, second)]
+    assert described[0] == described[1]
 
 
 def test_a_config_that_includes_nothing_gets_the_general_preset():

@@ -8,55 +8,86 @@ Use an idle machine. Each measurement is a process of its own, with a warm compi
 import json
 import multiprocessing
 import resource
+import shutil
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-EPOCHS = 2
+EPOCHS, STARTS = 2, 7
 
 
-def train(run: Path, epochs: int, stop_after: int | None = None) -> dict[str, float]:
-    began = time.monotonic()
+def pendulum(run: Path, epochs: int, **options: Any) -> None:
     import simple_rl
+
+    bindings = [f"SimPLe.n_epochs={epochs}", "Eval.episodes=0"]
+    simple_rl.train("pendulum", run, 0, bindings, **options)
+
+
+def whole_run(run: Path, epochs: int) -> dict[str, float]:
+    began, saving = time.monotonic(), []
     from simple_rl.pipeline.journal import Journal
     from simple_rl.run.restarter import Record
-    from simple_rl.training.slices import Slices
-
-    seconds: dict[str, float] = Counter()
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
         def wrapper(*arguments: Any, **options: Any) -> None:
             before = time.monotonic()
             function(*arguments, **options)
-            seconds["saving"] += time.monotonic() - before
+            saving.append(time.monotonic() - before)
 
         return wrapper
-
-    def watched(*arguments: Any, original: Any = Slices.run) -> Any:
-        for result in original(*arguments):
-            seconds.setdefault("to the first gradient step", time.monotonic() - began)
-            yield result
 
     Journal.save, Journal.export, Record.write = map(
         timed, [Journal.save, Journal.export, Record.write]
     )
-    Slices.run = watched
-    bindings = [f"SimPLe.n_epochs={epochs}", "Eval.episodes=0"]
-    simple_rl.train("pendulum", run, 0, bindings, callback=lambda epoch, _: epoch + 1 == stop_after)
+    pendulum(run, epochs)
+    seconds = time.monotonic() - began
     logs = ("episodes", "metrics.jsonl", "tb")
     sizes = {path: path.stat().st_size / 1000 for path in run.rglob("*") if path.is_file()}
     in_logs = sum(size for path, size in sizes.items() if path.relative_to(run).parts[0] in logs)
     return {
-        "seconds": time.monotonic() - began,
-        **seconds,
+        "seconds": seconds,
+        "% of them saving": 100 * sum(saving) / seconds,
         "peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000,
         "checkpoints": len(list(run.glob("checkpoints/step-*"))),
         "kB of episodes and metrics": in_logs,
         "kB of all else": sum(sizes.values()) - in_logs,
     }
+
+
+def first_epochs(run: Path, epochs: int, count: int) -> None:
+    pendulum(run, epochs, callback=lambda epoch, _: epoch + 1 == count)
+
+
+def first_gradient_step(run: Path) -> float:
+    """The seconds until then. The run is cut there, which leaves it in the model's training."""
+    began, reached = time.monotonic(), []
+    from simple_rl.training.slices import Slices
+
+    def cut(*arguments: Any, original: Any = Slices.run) -> None:
+        next(original(*arguments))
+        reached.append(time.monotonic() - began)
+        raise InterruptedError
+
+    Slices.run = cut
+    with suppress(InterruptedError):
+        pendulum(run, EPOCHS)
+    return reached[0]
+
+
+def starts(folder: Path) -> dict[str, float]:
+    """Median seconds. The kinds take turns, so that the machine's moods fall on all alike."""
+    apart(first_epochs, folder / "stopped", EPOCHS, 1)
+    seconds = []
+    for number in range(STARTS):
+        resumed = shutil.copytree(folder / "stopped", folder / f"resumed-{number}")
+        runs = folder / f"fresh-{number}", resumed, resumed
+        seconds.append([apart(first_gradient_step, run) for run in runs])
+    kinds = "fresh", "resumed between epochs", "resumed in training"
+    return dict(zip(kinds, map(median, zip(*seconds, strict=True)), strict=True))
 
 
 def working_memory(micro_batches: int, rematerialize: bool) -> dict[str, float]:
@@ -89,9 +120,12 @@ def working_memory(micro_batches: int, rematerialize: bool) -> dict[str, float]:
     return {"MB": compiled.memory_analysis().temp_size_in_bytes / 1e6}
 
 
-def show(name: str, function: Callable[..., dict[str, float]], *arguments: Any) -> None:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        result = pool.apply(function, arguments)
+        return pool.apply(function, arguments)
+
+
+def show(name: str, result: dict[str, float]) -> None:
     print(f"{name}: {json.dumps({key: round(x, 2) for key, x in result.items()})}", flush=True)
 
 
@@ -99,8 +133,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for epochs in (EPOCHS, 10 * EPOCHS):
-            show("to fill the compile cache", train, folder / f"half-{epochs}", epochs, 1)
-            show(f"{epochs} epochs", train, folder / str(epochs), epochs)
-        show("resumed after one epoch", train, folder / f"half-{EPOCHS}", EPOCHS)
+            apart(first_epochs, folder / f"warming-{epochs}", epochs, 2)
+            show(f"{epochs} epochs", apart(whole_run, folder / str(epochs), epochs))
+        show("seconds to the first gradient step", starts(folder))
     for options in [(1, False), (1, True), (8, False), (8, True)]:
-        show("{} micro-batches, rematerialize {}".format(*options), working_memory, *options)
+        show("{} micro-batches, rematerialize {}".format(*options), apart(working_memory, *options))

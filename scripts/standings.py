@@ -76,6 +76,7 @@ def picture(folder: Path) -> bytes:
                 axes.axhline(TASKS[task][1], color=plots.BASELINE, linestyle=":")
                 axes.set(xlabel="real steps" if key == "steps" else "seconds, warm", ylabel="score")
             column[0].set(title=TASKS[task][0], xscale="log")
+            column[0].xaxis.set_major_formatter("{x:,.0f}")  # The style keeps formulas as text.
             if column[1].get_legend_handles_labels()[0]:
                 column[1].legend()
         return plots.rendered(figure, "png")

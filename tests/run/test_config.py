@@ -1,4 +1,4 @@
-import re
+from dataclasses import replace
 
 import gin
 import pytest
@@ -18,14 +18,20 @@ def write(path, text):
     return path
 
 
+def comparable(settings):
+    """A schedule is a closure, which equals only itself, so a value from its ramp stands in."""
+    trainer, rate = settings.trainer, settings.trainer.optimizer.learning_rate
+    if not callable(rate):
+        return settings
+    optimizer = replace(trainer.optimizer, learning_rate=float(rate(999)))
+    return replace(settings, trainer=replace(trainer, optimizer=optimizer))
+
+
 @pytest.mark.parametrize("preset", config.presets())
 def test_a_preset_printed_whole_gives_itself_again(preset, tmp_path):
     first = resolved(preset)
     second = resolved(write(tmp_path / "whole.gin", first.text))
-    assert second.text == first.text
-    # A schedule is a closure, which equals only itself.
-    described = [re.sub(" at 0x[0-9a-f]+", "", repr(each.settings)) for each in (first, second)]
-    assert described[0] == described[1]
+    assert (comparable(second.settings), second.text) == (comparable(first.settings), first.text)
 
 
 def test_a_config_that_includes_nothing_gets_the_general_preset():

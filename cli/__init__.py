@@ -3,8 +3,8 @@
 import logging
 import sys
 
-from simple_rl.run.errors import Error, Interrupted
-from simple_rl.run.signals import stop
+from simple_rl.process.errors import Error, Interrupted
+from simple_rl.process.signals import stop
 
 SAVES_ON_SIGNAL = ("train", "collect")
 

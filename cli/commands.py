@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
-from simple_rl.run.errors import Error
+from simple_rl.process.errors import Error
 
 Command = TypeVar("Command", bound=Callable[..., None])
 PATH = click.Path(path_type=Path)
@@ -84,8 +84,8 @@ def collect(**options: Any) -> None:
 @json_option
 def status(runs: tuple[Path, ...], as_json: bool) -> None:
     """Show where each run stands. Safe beside a live run."""
-    from simple_rl.run import ledger
-    from simple_rl.run.directory import RunDirectory
+    from simple_rl.storage import ledger
+    from simple_rl.storage.directory import RunDirectory
 
     exit_code = 0
     for run in runs:
@@ -159,7 +159,7 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
 @click.option("--dry-run", is_flag=True, help="Print the script or the commands; start nothing.")
 def sweep(output_dir: Path, jobs: int | None, slurm: bool, dry_run: bool, **given: Any) -> None:
     """Train a grid of seeds and bindings. Run again, it starts only what is left."""
-    from simple_rl.run.directory import RunDirectory
+    from simple_rl.storage.directory import RunDirectory
 
     from . import sweeping
     from .slurm import Array
@@ -187,16 +187,16 @@ def sweep(output_dir: Path, jobs: int | None, slurm: bool, dry_run: bool, **give
 @click.argument("name", required=False)
 def configs(name: str | None) -> None:
     """List the presets, or print a preset or file with every value resolved."""
-    from simple_rl.run import config
+    from simple_rl.config import reading
 
     if name is None:
-        for preset, path in config.presets().items():
+        for preset, path in reading.presets().items():
             summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
             click.echo(f"{preset:<21}{summary}")
     else:
         from simple_rl.pipeline.settings import resolve
 
-        click.echo(resolve(config.read([name])).text, nl=False)
+        click.echo(resolve(reading.read([name])).text, nl=False)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from simple_rl.run import archive, files
-from simple_rl.run.errors import Error, UsageError
+from simple_rl.process.errors import Error, UsageError
+from simple_rl.storage import archive, files
 
 from .sweeping import Run
 

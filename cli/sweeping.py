@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from simple_rl.config import reading
 from simple_rl.envs import making
 from simple_rl.pipeline import request
 from simple_rl.pipeline.settings import Resolved
-from simple_rl.run import config, ledger
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import Error, Interrupted, UsageError
-from simple_rl.run.signals import stop
+from simple_rl.process.errors import Error, Interrupted, UsageError
+from simple_rl.process.signals import stop
+from simple_rl.storage import ledger
+from simple_rl.storage.directory import RunDirectory
 
 log = logging.getLogger("simple_rl")
 MAX_RUNS = 1000  # Also the largest job array that Slurm takes by default.
@@ -43,7 +44,7 @@ def plan(
     if (count := len(seed_list) * math.prod(map(len, axes))) > MAX_RUNS:
         raise UsageError(f"the sweep has {count:,} runs; the limit is {MAX_RUNS:,}")
     varied = {axis[0].partition("=")[0] for axis in axes}
-    if "SimPLe.seed" in {*varied, *config.read([], bindings).bindings}:
+    if "SimPLe.seed" in {*varied, *reading.read([], bindings).bindings}:
         raise UsageError("give a sweep's seeds with --seeds")
     if env and "Env.id" in varied:
         raise UsageError("--env would override the grid's Env.id; give one of the two")
@@ -120,11 +121,11 @@ def _finished(directory: RunDirectory, resolved: Resolved) -> bool:
 
 
 def _axis(text: str) -> list[str]:
-    bindings = config.read([], [text]).bindings
+    bindings = reading.read([], [text]).bindings
     values = [binding.value for binding in bindings.values()]
     if len(values) != 1 or not isinstance(values[0], list | tuple) or not values[0]:
         raise UsageError(f"--grid {text!r} must give a list of values, as in 'PPO.clip=[0.1, 0.2]'")
-    return [f"{key}={config.literal(value)}" for key in bindings for value in values[0]]
+    return [f"{key}={reading.literal(value)}" for key in bindings for value in values[0]]
 
 
 def _seeds(text: str) -> list[int]:

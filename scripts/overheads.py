@@ -30,7 +30,7 @@ def pendulum(run: Path, epochs: int, **options: Any) -> None:
 def whole_run(run: Path, epochs: int) -> dict[str, float]:
     began, saving = time.monotonic(), []
     from simple_rl.pipeline.journal import Journal
-    from simple_rl.run.restarter import Record
+    from simple_rl.storage.restarter import Record
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
         def wrapper(*arguments: Any, **options: Any) -> None:

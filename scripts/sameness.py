@@ -1,12 +1,15 @@
 """What it means for two runs to be the same. The soak test and the test suite both go by it."""
 
 import json
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 
-from simple_rl.run.checkpoints import Checkpoints
+from simple_rl.storage.checkpoints import Checkpoints
 
 TIMINGS = ("seconds", "steps_per_second")
 
@@ -40,3 +43,17 @@ def _summary(run: Path) -> dict[str, Any]:
         "metrics": [{name: row[name] for name in row if name not in TIMINGS} for row in rows],
         "tb": [point for point in board_points(run) if not point[0].endswith(TIMINGS)],
     }
+
+
+if __name__ == "__main__":
+    # Two folders that tests/released/make_runs.py wrote.
+    different = False
+    for archive in sorted(Path(sys.argv[1]).glob("*.tar.xz")):
+        with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+            shutil.unpack_archive(archive, ours, filter="data")
+            shutil.unpack_archive(Path(sys.argv[2], archive.name), theirs, filter="data")
+            [run] = [x for x in ("finished", "recording") if Path(ours, x).exists()]
+            found = differences(Path(ours, run), Path(theirs, run))
+        print(f"{archive.name}: {', '.join(found) or 'the same'}")
+        different |= bool(found)
+    sys.exit(different)

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import simple_rl
-from simple_rl.agents.learner import Clock
+from simple_rl.learners.learner import Clock
 from simple_rl.pipeline import dreaming
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.pipeline.state import first_state, model_loop

@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from simple_rl.agents.saved import load_policy
     from simple_rl.pipeline.training import train
     from simple_rl.pipeline.world_env import load_world
-    from simple_rl.run.checkpoints import Checkpoints
-    from simple_rl.run.errors import Error, Interrupted, UsageError
-    from simple_rl.run.restarter import Restarter
+    from simple_rl.policies.saved import load_policy
+    from simple_rl.process.errors import Error, Interrupted, UsageError
+    from simple_rl.storage.checkpoints import Checkpoints
+    from simple_rl.storage.restarter import Restarter
 
 __all__ = [
     "Checkpoints",
@@ -26,12 +26,12 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Checkpoints": "run.checkpoints",
-    "Error": "run.errors",
-    "Interrupted": "run.errors",
-    "Restarter": "run.restarter",
-    "UsageError": "run.errors",
-    "load_policy": "agents.saved",
+    "Checkpoints": "storage.checkpoints",
+    "Error": "process.errors",
+    "Interrupted": "process.errors",
+    "Restarter": "storage.restarter",
+    "UsageError": "process.errors",
+    "load_policy": "policies.saved",
     "load_world": "pipeline.world_env",
     "train": "pipeline.training",
 }

@@ -1,9 +1,9 @@
 """The public interface for world models, learners and supervised tasks of one's own."""
 
-from simple_rl.agents.learner import Agent, Clock, Learner, descend, minibatch_task
-from simple_rl.agents.rollouts import Rollout
 from simple_rl.data.batches import Batch, History
-from simple_rl.run.errors import UsageError
+from simple_rl.learners.learner import Agent, Clock, Learner, descend, minibatch_task
+from simple_rl.learners.rollouts import Rollout
+from simple_rl.process.errors import UsageError
 from simple_rl.training.loop import Loop
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import EvalTask, Frozen, Optimizer, Task, Weighted, mask_id

@@ -16,7 +16,7 @@ import numpy as np
 import simple_rl
 from simple_rl.data.episodes import Episode, EpisodeStore
 from simple_rl.data.replay import HeldOut, Replay
-from simple_rl.run import files
+from simple_rl.storage import files
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.gin")

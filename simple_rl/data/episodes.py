@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simple_rl.envs.playing import Step
-from simple_rl.run import files
-from simple_rl.run.archive import Archive, Arrays
-from simple_rl.run.shards import Shard, encode
+from simple_rl.storage import files
+from simple_rl.storage.archive import Archive, Arrays
+from simple_rl.storage.shards import Shard, encode
 
 INITIAL = -1  # The epoch of episodes that came from elsewhere.
 

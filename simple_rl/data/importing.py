@@ -11,10 +11,10 @@ from gymnasium.spaces import Box, MultiBinary
 
 from simple_rl.data.episodes import Episode, EpisodeStore
 from simple_rl.envs.codec import Codecs, Field
-from simple_rl.run.archive import Arrays
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError, missing_extra, suggestion
-from simple_rl.run.ledger import read_ledger
+from simple_rl.process.errors import UsageError, missing_extra, suggestion
+from simple_rl.storage.archive import Arrays
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.ledger import read_ledger
 
 REWARDS = Field("rewards", (), Box(-np.inf, np.inf, (), np.float64))
 ENDS = [Field(name, (), MultiBinary(())) for name in ("terminations", "truncations")]

@@ -8,11 +8,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from simple_rl.config.kinds import Range, Size
 from simple_rl.data.batches import Buffer, Pool, Table
 from simple_rl.data.episodes import Episode
 from simple_rl.envs.codec import Codecs
-from simple_rl.run.errors import check_memory
-from simple_rl.run.kinds import Range, Size
+from simple_rl.process.errors import check_memory
 
 EARLY_ROWS = 2000
 

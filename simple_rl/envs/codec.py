@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from simple_rl.envs import spaces
 from simple_rl.envs.images import FrameShape, Framing, Images, only_image
-from simple_rl.run.archive import Arrays
-from simple_rl.run.errors import UsageError
+from simple_rl.process.errors import UsageError
+from simple_rl.storage.archive import Arrays
 
 MAX_FEATURES = 50_000
 LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this means "unbounded".

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simple_rl.run.errors import UsageError, missing_extra
+from simple_rl.process.errors import UsageError, missing_extra
 
 # The first part of an id: the extra that it needs, and the module that registers it.
 FAMILIES = {"ALE": ("atari", "ale_py"), "MinAtar": ("minatar", "minatar.gym")}
@@ -73,7 +73,7 @@ class FreshMinAtar(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.reset(seed=seed, options=options)
 
 
-def mended(env: gymnasium.Env[Any, Any], atari_100k: bool) -> gymnasium.Env[Any, Any]:
+def wrapped(env: gymnasium.Env[Any, Any], atari_100k: bool) -> gymnasium.Env[Any, Any]:
     if atari_100k:
         return Atari100k(env)
     return FreshMinAtar(env) if type(env.unwrapped).__module__ == "minatar.gym" else env

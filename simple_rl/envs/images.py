@@ -8,9 +8,9 @@ from gymnasium.spaces import Box
 from numpy.typing import NDArray
 from PIL import Image
 
+from simple_rl.config.kinds import Range
 from simple_rl.envs import spaces
-from simple_rl.run.errors import UsageError
-from simple_rl.run.kinds import Range
+from simple_rl.process.errors import UsageError
 
 MAX_CHANNELS = 64
 Side = Annotated[int, Range(1, 512)]

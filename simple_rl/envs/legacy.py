@@ -6,7 +6,7 @@ from typing import Any
 import gym
 import gymnasium
 
-from simple_rl.run.errors import missing_extra
+from simple_rl.process.errors import missing_extra
 
 try:
     from shimmy.openai_gym_compatibility import _convert_space

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 
 from simple_rl.envs import games
-from simple_rl.run.errors import Error, UsageError, missing_extra, suggestion
+from simple_rl.process.errors import Error, UsageError, missing_extra, suggestion
 
 GymEnv = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
@@ -54,7 +54,9 @@ def maker(settings: Env, factory: Factory | None = None, **extra: Any) -> Callab
         # A worker has not run the script that registered the id, so it gets the whole entry.
         source = gymnasium.registry.get(settings.id or "")
     protocol = games.ATARI_100K if settings.atari_100k and games.is_atari(settings.id) else {}
-    return functools.partial(_mended, settings, source, {**protocol, **settings.kwargs, **extra})
+    return functools.partial(
+        _make_wrapped, settings, source, {**protocol, **settings.kwargs, **extra}
+    )
 
 
 def check_named(settings: Env) -> tuple[str, str]:
@@ -67,8 +69,8 @@ def check_named(settings: Env) -> tuple[str, str]:
     return module, name if module or settings.legacy_gym else _registered(name)
 
 
-def _mended(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
-    return games.mended(_make(settings, source, kwargs), settings.atari_100k)
+def _make_wrapped(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
+    return games.wrapped(_make(settings, source, kwargs), settings.atari_100k)
 
 
 def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from simple_rl.envs.codec import LARGEST, Codecs, Layout
 from simple_rl.envs.making import EnvError
-from simple_rl.run import seeds
-from simple_rl.run.archive import Arrays
-from simple_rl.run.errors import UsageError
-from simple_rl.run.signals import stop
+from simple_rl.process import seeds
+from simple_rl.process.errors import UsageError
+from simple_rl.process.signals import stop
+from simple_rl.storage.archive import Arrays
 
 Choose = Callable[[NDArray[Any]], NDArray[Any]]  # A flat observation in, a flat action out.
 Player = Callable[[int], Choose]  # Begins an episode, given a seed.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from simple_rl.run.errors import UsageError
+from simple_rl.process.errors import UsageError
 
 MAX_NESTING = 16
 MAX_FIELDS = 1_000

@@ -16,7 +16,7 @@ import cloudpickle
 
 from simple_rl.envs.making import EnvError, GymEnv
 from simple_rl.envs.playing import Steppable
-from simple_rl.run.signals import SIGNALS, stop
+from simple_rl.process.signals import SIGNALS, stop
 
 Result = TypeVar("Result")
 Job = Callable[[Steppable], Iterator[Result]]

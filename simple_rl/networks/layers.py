@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Summary
 from simple_rl.envs.codec import Layout, Layouts
-from simple_rl.run.errors import check_memory
+from simple_rl.process.errors import check_memory
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Frozen
 
@@ -108,7 +108,7 @@ class Normalizer(Frozen):
         return x * self.scale + self.mean
 
 
-def standardized(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+def rms_norm(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
     """To a root mean square of 1. The layer that follows supplies the gain."""
     squares = (x.astype(jnp.float32) ** 2).mean(-1, keepdims=True)
     return x * jax.lax.rsqrt(squares + 1e-6).astype(x.dtype)

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 from numpy.typing import NDArray
 
+from simple_rl.config.kinds import Depth, Range, Width
 from simple_rl.envs.codec import Layouts
-from simple_rl.networks.layers import Linear, parameter, standardized
+from simple_rl.networks.layers import Linear, parameter, rms_norm
 from simple_rl.networks.serializers import Serializers
-from simple_rl.run.errors import UsageError, check_memory
-from simple_rl.run.kinds import Depth, Range, Width
+from simple_rl.process.errors import UsageError, check_memory
 from simple_rl.training.memory import recomputed
 
 MAX_SYMBOLS = 2048
@@ -88,7 +88,7 @@ class Block(eqx.Module):
 
     def __call__(self, x: Hidden, memory: Memory | None, start: ArrayLike) -> tuple[Hidden, Memory]:
         batch, count, _ = x.shape
-        projected = self.attend(standardized(x)).reshape(batch, count, 3, self.heads, -1)
+        projected = self.attend(rms_norm(x)).reshape(batch, count, 3, self.heads, -1)
         queries, keys, values = projected.transpose(2, 0, 3, 1, 4)
         if memory is not None:
             keys = jax.lax.dynamic_update_slice_in_dim(memory.keys, keys, start, axis=2)
@@ -97,7 +97,7 @@ class Block(eqx.Module):
         visible = jnp.arange(keys.shape[2]) <= start + jnp.arange(count)[:, None]
         read = jax.nn.softmax(jnp.where(visible, scores, -1e30)) @ values
         x += self.merge(read.swapaxes(1, 2).reshape(x.shape))
-        return x + self.shrink(jax.nn.relu(self.expand(standardized(x)))), Memory(keys, values)
+        return x + self.shrink(jax.nn.relu(self.expand(rms_norm(x)))), Memory(keys, values)
 
 
 class Trunk(eqx.Module):
@@ -131,4 +131,4 @@ class Trunk(eqx.Module):
         for block, memory in zip(self.blocks, cache, strict=True):
             x, memory = recomputed(block, x, memory, start)
             memories.append(memory)
-        return standardized(x), memories
+        return rms_norm(x), memories

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.agents.policy import Policy
-from simple_rl.agents.rollouts import Rollout, roll_out
 from simple_rl.data.batches import Buffer, History
 from simple_rl.envs.codec import Codecs
+from simple_rl.learners.rollouts import Rollout, roll_out
 from simple_rl.pipeline.settings import SimPLe
+from simple_rl.policies.policy import Policy
 from simple_rl.training import devices
 from simple_rl.world.model import WorldModel
 from simple_rl.world.simulator import Dream, Rules, Simulator, restart
@@ -36,7 +36,7 @@ def dream(
 ) -> Rollout:
     """The short dreams that one iteration learns from."""
     world, dreams = simulator(settings, codecs, learned), settings.dreams
-    worth = _worth_of_doubt(settings, world.buffer, iteration)
+    worth = _disagreement_weight(settings, world.buffer, iteration)
 
     def reset(key: PRNGKeyArray) -> tuple[Dream, History]:
         state = world.reset(key, dreams.count, dreams.from_beginnings)
@@ -52,7 +52,7 @@ def dream(
     return roll_out(reset, step, policy, settings.learner.sampling, dreams.horizon, key)
 
 
-def _worth_of_doubt(settings: SimPLe, buffer: Buffer, iteration: Int[Array, ""]) -> Array:
+def _disagreement_weight(settings: SimPLe, buffer: Buffer, iteration: Int[Array, ""]) -> Array:
     """Where the model is unsure is worth a visit early on, and later worth avoiding.
 
     But while nothing better or worse has been seen, caution would only keep it that way.

@@ -10,10 +10,10 @@ from simple_rl.pipeline.learning import Clone, TrainInDreams, TrainModel, TrainO
 from simple_rl.pipeline.mode import Context, Mode, Span
 from simple_rl.pipeline.real import Collect, Evaluate
 from simple_rl.pipeline.state import State
-from simple_rl.run import progress
-from simple_rl.run.errors import Error
-from simple_rl.run.restarter import Restarter
-from simple_rl.run.signals import stop
+from simple_rl.process import progress
+from simple_rl.process.errors import Error
+from simple_rl.process.signals import stop
+from simple_rl.storage.restarter import Restarter
 from simple_rl.training.slices import add_up
 
 # Gets each finished epoch's number and score, and returns True to stop the run there.

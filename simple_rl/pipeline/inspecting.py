@@ -13,11 +13,11 @@ from simple_rl.data.episodes import INITIAL, EpisodeStore
 from simple_rl.data.replay import Replay
 from simple_rl.pipeline import dreaming, request
 from simple_rl.pipeline.state import MODEL_WEIGHTS, stored_codecs
-from simple_rl.run import trees
-from simple_rl.run.checkpoints import Checkpoints
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError
-from simple_rl.run.ledger import Ledger, Manifest
+from simple_rl.process.errors import UsageError
+from simple_rl.storage import trees
+from simple_rl.storage.checkpoints import Checkpoints
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.ledger import Ledger, Manifest
 from simple_rl.training import devices
 from simple_rl.world.simulator import Dream, Simulator
 

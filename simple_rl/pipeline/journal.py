@@ -6,21 +6,21 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from simple_rl.agents.saved import policy_bytes
 from simple_rl.data.episodes import EpisodeStore
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline import request
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.pipeline.state import POLICY_WEIGHTS, State
-from simple_rl.run import files, metrics, trees
-from simple_rl.run.archive import Arrays
-from simple_rl.run.checkpoints import Checkpoint, Checkpoints, check_finite
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import DamageError, Error
-from simple_rl.run.ledger import Ledger, Manifest
-from simple_rl.run.restarter import RECORD, Record
-from simple_rl.run.shards import Shard
-from simple_rl.run.signals import stop
+from simple_rl.policies.saved import policy_bytes
+from simple_rl.process.errors import DamageError, Error
+from simple_rl.process.signals import stop
+from simple_rl.storage import files, metrics, trees
+from simple_rl.storage.archive import Arrays
+from simple_rl.storage.checkpoints import Checkpoint, Checkpoints, check_finite
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.ledger import Ledger, Manifest
+from simple_rl.storage.restarter import RECORD, Record
+from simple_rl.storage.shards import Shard
 
 
 class Journal:

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from simple_rl.agents import rollouts
-from simple_rl.agents.learner import Agent, Clock
 from simple_rl.data.batches import Table
 from simple_rl.data.episodes import INITIAL
+from simple_rl.learners import rollouts
+from simple_rl.learners.learner import Agent, Clock
 from simple_rl.pipeline import dreaming
 from simple_rl.pipeline.mode import Context, Mode, Span, Work
 from simple_rl.pipeline.state import State, model_loop, trunk_to_model, trunk_to_policy
-from simple_rl.run import seeds
-from simple_rl.run.metrics import Row
+from simple_rl.process import seeds
+from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 from simple_rl.training.loop import Loop
 from simple_rl.training.slices import Ramp, Slices

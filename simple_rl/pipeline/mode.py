@@ -5,7 +5,6 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from simple_rl.agents.acting import Actor
 from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL
 from simple_rl.data.replay import Replay
@@ -14,7 +13,8 @@ from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline.journal import Journal
 from simple_rl.pipeline.settings import SimPLe
 from simple_rl.pipeline.state import State
-from simple_rl.run.metrics import Row
+from simple_rl.policies.acting import Actor
+from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 from simple_rl.training.slices import Reports
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from simple_rl.agents.acting import Actor
 from simple_rl.data.episodes import INITIAL
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
@@ -17,10 +16,11 @@ from simple_rl.pipeline.journal import Journal
 from simple_rl.pipeline.mode import Context
 from simple_rl.pipeline.settings import Resolved, SimPLe
 from simple_rl.pipeline.state import State, first_state, stored_codecs, with_earlier_model
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import check_memory
-from simple_rl.run.ledger import Manifest
-from simple_rl.run.signals import stop
+from simple_rl.policies.acting import Actor
+from simple_rl.process.errors import check_memory
+from simple_rl.process.signals import stop
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.ledger import Manifest
 from simple_rl.training import devices
 from simple_rl.world.simulator import Rules
 

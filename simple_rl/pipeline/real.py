@@ -7,15 +7,15 @@ from contextlib import closing
 
 import numpy as np
 
-from simple_rl.agents.distributions import Sampling
 from simple_rl.data.episodes import Episode, Place
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.playing import Player, Steppable, play, random_player
 from simple_rl.pipeline.mode import Context, Mode, Span, Work
 from simple_rl.pipeline.state import State
-from simple_rl.run import seeds
-from simple_rl.run.archive import Archive
-from simple_rl.run.metrics import Row
+from simple_rl.policies.distributions import Sampling
+from simple_rl.process import seeds
+from simple_rl.storage.archive import Archive
+from simple_rl.storage.metrics import Row
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from simple_rl.config import reading
+from simple_rl.config.binding import Builder
 from simple_rl.envs import games, images, making, spaces
 from simple_rl.pipeline.settings import KNOWN, Resolved, SimPLe, resolve
-from simple_rl.run import config, files
-from simple_rl.run.binding import Builder
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError
-from simple_rl.run.ledger import Manifest
+from simple_rl.process.errors import UsageError
+from simple_rl.storage import files
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.ledger import Manifest
 
 log = logging.getLogger(__name__)
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
@@ -23,7 +24,7 @@ READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model")  # Too late to c
 
 
 def requested(
-    sources: Sequence[config.Source],
+    sources: Sequence[reading.Source],
     output_dir: str | os.PathLike[str] | None,
     seed: int | None,
     bindings: Sequence[str],
@@ -35,22 +36,22 @@ def requested(
     lines = [*bindings, *(f"{key}={value!r}" for key, value in short.items())]
     directory = RunDirectory(output_dir) if output_dir is not None else None
     if sources:
-        table = config.read(sources, lines)
+        table = reading.read(sources, lines)
     else:
         # A run that has begun is asked first, so that no env is made beside a live one.
-        asked = _anchored(config.read([], lines))
+        asked = _anchored(reading.read([], lines))
         directory = directory or _default_directory(sources, env, asked)
         source = _own_config(directory) if directory.begun else _general_preset(asked, env)
-        table = config.read([source], lines)
+        table = reading.read([source], lines)
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
     resolved = resolve(_anchored(table), _import_folders([run for run in runs if run]))
     check(resolved.settings)
     return resolved, directory or _default_directory(sources, env, table)
 
 
-def _general_preset(asked: config.Config, env: str | making.Factory | None) -> str:
+def _general_preset(asked: reading.Config, env: str | making.Factory | None) -> str:
     """The games are known by name. Any other env is made for a moment, to see its spaces."""
-    settings: making.Env = Builder(asked, KNOWN).build(config.Reference("Env", call=True))
+    settings: making.Env = Builder(asked, KNOWN).build(reading.Reference("Env", call=True))
     if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
         return "atari_cpu"
     if "MinAtar/" in (settings.id or ""):
@@ -62,7 +63,7 @@ def _general_preset(asked: config.Config, env: str | making.Factory | None) -> s
 
 def stored(directory: RunDirectory) -> Resolved:
     return resolve(
-        config.read_stored(Manifest.read(directory).config), _import_folders([directory])
+        reading.read_stored(Manifest.read(directory).config), _import_folders([directory])
     )
 
 
@@ -144,7 +145,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float)
 
 
-def _anchored(table: config.Config) -> config.Config:
+def _anchored(table: reading.Config) -> reading.Config:
     """Makes the env's file absolute. A config's own folder is tried before the working one."""
     binding = table.bindings.get("Env.id")
     if binding and isinstance(binding.value, str):
@@ -165,7 +166,7 @@ def _import_folders(directories: Sequence[RunDirectory]) -> list[Path]:
 
 
 def _default_directory(
-    sources: Sequence[config.Source], env: str | making.Factory | None, table: config.Config
+    sources: Sequence[reading.Source], env: str | making.Factory | None, table: reading.Config
 ) -> RunDirectory:
     values = {key: binding.value for key, binding in table.bindings.items()}
     parts = [Path(source).stem for source in sources[-1:]]

@@ -10,15 +10,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simple_rl.agents.saved import load_policy
+from simple_rl.config import reading
+from simple_rl.config.binding import Builder
 from simple_rl.envs import making
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline import real, request
 from simple_rl.pipeline.settings import Eval
-from simple_rl.run import config, progress, seeds
-from simple_rl.run.binding import Builder
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError, missing_extra
+from simple_rl.policies.saved import load_policy
+from simple_rl.process import progress, seeds
+from simple_rl.process.errors import UsageError, missing_extra
+from simple_rl.storage.directory import RunDirectory
 
 
 def evaluate(
@@ -67,9 +68,9 @@ def evaluate(
 
 
 def _with_bindings(env: making.Env, bindings: Sequence[str]) -> making.Env:
-    table = config.read([], bindings)
+    table = reading.read([], bindings)
     builder = Builder(table, {"Env": making.Env})
-    given = builder.build(config.Reference("Env", call=True))
+    given = builder.build(reading.Reference("Env", call=True))
     builder.check_all_used()
     names = [key.removeprefix("Env.") for key in table.bindings if key.startswith("Env.")]
     return dataclasses.replace(env, **{name: getattr(given, name) for name in names})

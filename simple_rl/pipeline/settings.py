@@ -7,21 +7,21 @@ from typing import Annotated, Any
 
 import optax
 
-from simple_rl.agents.cloning import Cloning
-from simple_rl.agents.distributions import Sampling
-from simple_rl.agents.dqn import DQN
-from simple_rl.agents.learner import Learner
-from simple_rl.agents.policy import PolicySettings
-from simple_rl.agents.ppo import PPO
-from simple_rl.agents.reinforce import REINFORCE
-from simple_rl.agents.towers import ARCHITECTURES, MLPPolicy
+from simple_rl.config.binding import Builder, part
+from simple_rl.config.kinds import Count, Depth, Positive, Range, Share, Size, Weight
+from simple_rl.config.reading import Config, Reference
 from simple_rl.data.replay import HeldOut
 from simple_rl.envs.images import Images
 from simple_rl.envs.making import Env
+from simple_rl.learners.cloning import Cloning
+from simple_rl.learners.dqn import DQN
+from simple_rl.learners.learner import Learner
+from simple_rl.learners.ppo import PPO
+from simple_rl.learners.reinforce import REINFORCE
 from simple_rl.networks.transformer import Transformer
-from simple_rl.run.binding import Builder, part
-from simple_rl.run.config import Config, Reference
-from simple_rl.run.kinds import Count, Depth, Positive, Range, Share, Size, Weight
+from simple_rl.policies.distributions import Sampling
+from simple_rl.policies.policy import PolicySettings
+from simple_rl.policies.towers import ARCHITECTURES, MLPPolicy
 from simple_rl.training.optimizers import muon
 from simple_rl.training.tasks import Optimizer
 from simple_rl.world.branching import Branching

@@ -8,15 +8,16 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from simple_rl.agents.learner import Agent
 from simple_rl.data.batches import Batch, Buffer
 from simple_rl.envs.codec import Codecs
+from simple_rl.learners.learner import Agent
 from simple_rl.pipeline.settings import SimPLe
-from simple_rl.run import seeds, trees
-from simple_rl.run.checkpoints import Checkpoints
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError
-from simple_rl.run.ledger import Manifest
+from simple_rl.process import seeds
+from simple_rl.process.errors import UsageError
+from simple_rl.storage import trees
+from simple_rl.storage.checkpoints import Checkpoints
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.ledger import Manifest
 from simple_rl.training.loop import Loop, TrainState
 from simple_rl.training.tasks import Batches, EvalTask, Task, Terms
 from simple_rl.training.warm_start import take_weights

@@ -4,16 +4,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from simple_rl.agents.saved import load_policy
+from simple_rl.config.reading import Source
 from simple_rl.envs import making
 from simple_rl.envs.playing import random_player
 from simple_rl.pipeline import driver, request
 from simple_rl.pipeline.opening import opened
 from simple_rl.pipeline.real import Collect
-from simple_rl.run import ledger
-from simple_rl.run.config import Source
-from simple_rl.run.errors import UsageError
-from simple_rl.run.signals import stop
+from simple_rl.policies.saved import load_policy
+from simple_rl.process.errors import UsageError
+from simple_rl.process.signals import stop
+from simple_rl.storage import ledger
 
 PathLike = str | os.PathLike[str]
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.pipeline.inspecting import TrainedWorld
-from simple_rl.run.metrics import Row
+from simple_rl.storage.metrics import Row
 
 RESAMPLES = 2000
 HORIZON, STARTS, FRAME_STARTS, COPIES = 20, 128, 32, 5

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
 from simple_rl.report import film, plots
 from simple_rl.report.video import FORMATS, check_output
-from simple_rl.run import files
+from simple_rl.storage import files
 
 log = logging.getLogger(__name__)
 MAX_ENTRIES = 24

@@ -13,13 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from simple_rl.config import reading
 from simple_rl.pipeline.inspecting import TrainedWorld
+from simple_rl.process.errors import UsageError
 from simple_rl.report import analysis, plots
 from simple_rl.report.video import check_output
-from simple_rl.run import config, files, ledger
-from simple_rl.run.directory import RunDirectory
-from simple_rl.run.errors import UsageError
-from simple_rl.run.metrics import Row
+from simple_rl.storage import files, ledger
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.metrics import Row
 
 SEED = "SimPLe.seed"
 
@@ -34,8 +35,8 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         directory = RunDirectory.existing(path)
-        bindings = config.read_stored(ledger.Manifest.read(directory).config).bindings
-        values = {key: config.literal(binding.value) for key, binding in bindings.items()}
+        bindings = reading.read_stored(ledger.Manifest.read(directory).config).bindings
+        values = {key: reading.literal(binding.value) for key, binding in bindings.items()}
         return cls(path, ledger.status(directory), ledger.read_metrics(directory), values)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from simple_rl.run import files
-from simple_rl.run.errors import UsageError
+from simple_rl.process.errors import UsageError
+from simple_rl.storage import files
 
 FORMATS = (".gif", ".webp")
 MAX_FRAMES = 1000

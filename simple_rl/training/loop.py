@@ -13,8 +13,8 @@ import jax
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.run import files, metrics, trees
-from simple_rl.run.checkpoints import Checkpoints
+from simple_rl.storage import files, metrics, trees
+from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.training import devices, update
 from simple_rl.training.slices import Ramp, Reports, Slices
 from simple_rl.training.tasks import EvalTask, Scalars, Task

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from simple_rl.run.binding import function
-from simple_rl.run.kinds import Positive, Size
+from simple_rl.config.binding import function
+from simple_rl.config.kinds import Positive, Size
 
 
 class Frozen(eqx.Module):

@@ -3,10 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
-from simple_rl.run import trees
-from simple_rl.run.archive import Arrays
-from simple_rl.run.checkpoints import Checkpoints
-from simple_rl.run.errors import UsageError
+from simple_rl.process.errors import UsageError
+from simple_rl.storage import trees
+from simple_rl.storage.archive import Arrays
+from simple_rl.storage.checkpoints import Checkpoints
 
 
 class Taken(NamedTuple):

@@ -42,7 +42,7 @@ class Posterior(eqx.Module):
         fine = self.convolutions[0](both_frames) + self.actions(action)[:, None, None]
         coarse = self.convolutions[1](jax.nn.relu(fine))
         pooled = [pool(x, axis=(1, 2)) for x in (fine, coarse) for pool in (jnp.mean, jnp.max)]
-        return self.output(layers.standardized(jnp.concatenate(pooled, -1))).astype(jnp.float32)
+        return self.output(layers.rms_norm(jnp.concatenate(pooled, -1))).astype(jnp.float32)
 
 
 def noisy_bits(values: Bits, hard_share: Float[Array, ""], keys: PRNGKeyArray) -> Bits:
@@ -79,8 +79,8 @@ class Prior(eqx.Module):
             memory, logits = self._next(*state)
             return (self.embedding[byte], *memory), -layers.log_likelihood(logits, byte)
 
-        told = (values > 0).reshape(len(values), -1, BYTE) @ 2 ** jnp.arange(BYTE)
-        return jax.lax.scan(step, self._begin(context), told.T)[1].mean(0)  # type: ignore[no-any-return]
+        codes = (values > 0).reshape(len(values), -1, BYTE) @ 2 ** jnp.arange(BYTE)
+        return jax.lax.scan(step, self._begin(context), codes.T)[1].mean(0)  # type: ignore[no-any-return]
 
     def sample(self, context: Float[Array, "batch inputs"], keys: PRNGKeyArray) -> Bits:
         def step(state: Any, chance: Float[Array, " batch"]) -> Any:
@@ -88,8 +88,8 @@ class Prior(eqx.Module):
             byte = (jax.nn.softmax(logits).cumsum(-1)[:, :-1] < chance[:, None]).sum(-1)
             return (self.embedding[byte], *memory), byte
 
-        told = jax.lax.scan(step, self._begin(context), uniform(keys, 3, self.length).T)[1].T
-        return (told[..., None] >> jnp.arange(BYTE) & 1).reshape(len(told), -1) * 2.0 - 1  # type: ignore[no-any-return]
+        codes = jax.lax.scan(step, self._begin(context), uniform(keys, 3, self.length).T)[1].T
+        return (codes[..., None] >> jnp.arange(BYTE) & 1).reshape(len(codes), -1) * 2.0 - 1  # type: ignore[no-any-return]
 
     def _begin(self, context: Float[Array, "batch inputs"]) -> tuple[Array, ...]:
         return tuple(jnp.split(self.beginning(context.astype(jnp.float32)), 3, axis=-1))

@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from simple_rl.config.kinds import Depth, Width
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.codec import Layout, Layouts
@@ -23,7 +24,6 @@ from simple_rl.networks import frames, layers
 from simple_rl.networks.convolutions import Convolution, Grid, from_patches, to_patches
 from simple_rl.networks.frames import Backdrop
 from simple_rl.networks.layers import Linear, parameter
-from simple_rl.run.kinds import Depth, Width
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Terms
 from simple_rl.world.model import ModelSettings, Prediction, WorldModel
@@ -81,7 +81,7 @@ class Block(eqx.Module):
         )
 
     def __call__(self, x: Grid, actions: Float[Array, "batch width"]) -> Grid:
-        news = self.news(jnp.concatenate([actions, layers.standardized(_strongest(x))], axis=-1))
+        news = self.news(jnp.concatenate([actions, layers.rms_norm(_strongest(x))], axis=-1))
         gain, shift = jnp.split(news[:, None, None], 2, axis=-1)
         return x + self.output(jax.nn.relu(self.convolution(x) * (1 + gain) + shift))
 

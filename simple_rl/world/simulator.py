@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from simple_rl.data.batches import Buffer, History
 from simple_rl.envs.codec import Codecs
-from simple_rl.run.errors import UsageError
+from simple_rl.process.errors import UsageError
 from simple_rl.training import devices
 from simple_rl.world.model import Prediction, WorldModel
 

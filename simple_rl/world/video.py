@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from simple_rl.config.kinds import Depth, Range, Size, Weight, Width
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.codec import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.convolutions import Convolution, Enlargement, Grid
 from simple_rl.networks.frames import Backdrop
-from simple_rl.networks.layers import Linear, parameter, standardized
-from simple_rl.run.kinds import Depth, Range, Size, Weight, Width
+from simple_rl.networks.layers import Linear, parameter, rms_norm
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Frozen, Terms
 from simple_rl.world.bits import BYTE, Bits, Posterior, Prior, noisy_bits
@@ -113,7 +113,7 @@ class VideoModel(WorldModel):
         skips, x = self._encode(state, choice)
         if self.latent:
             keys = jax.random.split(bits_key, len(x))
-            x = self._told(x, self.latent.prior.sample(jax.lax.collapse(x, 1), keys))
+            x = self._conditioned(x, self.latent.prior.sample(jax.lax.collapse(x, 1), keys))
         logits, summary = self._decode(x, skips, choice)
         frame = logits.argmax(-1).astype(jnp.uint8)
         outcome = self.outcome.sample(summary, ending_key)
@@ -140,7 +140,7 @@ class VideoModel(WorldModel):
             bits = jnp.where(swapped, self.latent.prior.sample(context, keys), bits)
             # The rest must make do with the action, and so learn what it does.
             with_bits = uniform(keys, 5, 1, 1, 1) < WITH_BITS * self._ramp(2)
-            x = jnp.where(with_bits, self._told(x, bits), x)
+            x = jnp.where(with_bits, self._conditioned(x, bits), x)
         logits, summary = self._decode(x, skips, choice)
         surprise = -layers.log_likelihood(logits, truth.frame)
         losses["observation_loss"] = clipped(surprise, self.settings.loss_clip)
@@ -159,7 +159,7 @@ class VideoModel(WorldModel):
             skips.append(x)
             if keys is not None and rate:
                 x = jnp.where(uniform(keys, 7 + level, *x.shape[1:]) < rate, 0, x / (1 - rate))
-            x = recomputed(lambda layer, x: standardized(jax.nn.relu(layer(x))), convolution, x)
+            x = recomputed(lambda layer, x: rms_norm(jax.nn.relu(layer(x))), convolution, x)
         return skips, _injected(x, self.actions[-1](choice))
 
     def _decode(
@@ -167,7 +167,7 @@ class VideoModel(WorldModel):
     ) -> tuple[Float[Array, "batch height width channels levels"], Float[Array, "batch features"]]:
         """The logits of each pixel, and what reward and termination are read from."""
         x = jax.nn.relu(self.middle[0](x))
-        x = bottleneck = standardized(x + jax.nn.relu(self.middle[1](x)))
+        x = bottleneck = rms_norm(x + jax.nn.relu(self.middle[1](x)))
         for level in reversed(range(len(skips))):
             x = _injected(x, self.actions[level](choice))
             x = recomputed(_enlarged, self.decoder[level], x, skips[level])
@@ -175,7 +175,7 @@ class VideoModel(WorldModel):
         logits = self.pixels(x).reshape(len(x), *self.layouts.observation.shape, -1)
         return logits.astype(jnp.float32), summary
 
-    def _told(self, x: Grid, bits: Bits) -> Grid:
+    def _conditioned(self, x: Grid, bits: Bits) -> Grid:
         assert self.latent is not None
         return _injected(x, self.latent.injection(self._cast(bits)))
 
@@ -197,4 +197,4 @@ def _injected(x: Grid, news: Float[Array, "batch 2*channels"]) -> Grid:
 
 
 def _enlarged(layer: Enlargement, x: Grid, skip: Grid) -> Grid:
-    return standardized(jax.nn.relu(layer(x, *skip.shape[1:3])) + skip)
+    return rms_norm(jax.nn.relu(layer(x, *skip.shape[1:3])) + skip)

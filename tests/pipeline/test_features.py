@@ -9,12 +9,13 @@ from gymnasium.utils.env_checker import check_env
 
 import simple_rl
 from scripts.sameness import board_points
-from simple_rl.agents.saved import policy_bytes
-from simple_rl.agents.towers import MLPPolicy
 from simple_rl.envs.making import Env
 from simple_rl.pipeline.scoring import evaluate
 from simple_rl.pipeline.training import collect
-from simple_rl.run import seeds, trees
+from simple_rl.policies.saved import policy_bytes
+from simple_rl.policies.towers import MLPPolicy
+from simple_rl.process import seeds
+from simple_rl.storage import trees
 from tests import probes
 from tests.support import ROOT, TINY, episodes, reusing_compiled, rows, train_tiny
 

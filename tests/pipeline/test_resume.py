@@ -10,8 +10,8 @@ import pytest
 
 import simple_rl
 from scripts.sameness import differences
-from simple_rl.run import files
-from simple_rl.run.signals import stop
+from simple_rl.process.signals import stop
+from simple_rl.storage import files
 from tests import probes
 from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny
 

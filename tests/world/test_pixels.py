@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from simple_rl.config import reading
 from simple_rl.data.batches import History
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.images import Images
 from simple_rl.networks.frames import Backdrop
 from simple_rl.pipeline.settings import SimPLe, Trainer, resolve
 from simple_rl.pipeline.state import model_loop
-from simple_rl.run import config
 from simple_rl.training.devices import key_at
 from simple_rl.training.slices import Ramp
 from simple_rl.training.tasks import Optimizer
@@ -76,7 +76,7 @@ def test_later_steps_go_on_from_the_models_own_frames():
 
 
 def test_the_shapes_of_the_papers_model():
-    settings = resolve(config.read(["atari"])).settings
+    settings = resolve(reading.read(["atari"])).settings
     screen = spaces.Box(0, 255, (210, 160, 3), np.uint8)
     codecs = Codecs.of(screen, spaces.Discrete(6), settings.images)
     model = settings.model.create(codecs.layouts, np.random.default_rng(0))

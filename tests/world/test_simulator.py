@@ -5,10 +5,10 @@ import pytest
 from gymnasium import spaces
 
 from simple_rl import UsageError
-from simple_rl.agents.towers import MLPPolicy
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline.dreaming import dream, whole_episodes
 from simple_rl.pipeline.settings import Dreams, SimPLe
+from simple_rl.policies.towers import MLPPolicy
 from simple_rl.training.devices import key_at
 from simple_rl.world.model import Prediction, WorldModel
 from simple_rl.world.simulator import Rules

@@ -1,1 +1,0 @@
-"""Policies and the learners that improve them. To a learner, an env is two pure functions."""

@@ -1,0 +1,1 @@
+"""What trains a policy. Each learner's losses are in its own file."""

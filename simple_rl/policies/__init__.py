@@ -1,0 +1,1 @@
+"""Policies: their networks, how they act, and their file."""

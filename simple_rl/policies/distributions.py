@@ -1,0 +1,94 @@
+"""The distribution of a flat action: Gaussian for its real entries, categorical for the rest."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from simple_rl.envs.codec import Layout
+from simple_rl.networks.layers import log_likelihood
+
+HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
+
+
+class Sampling(NamedTuple):
+    temperature: float = 1.0  # 0 takes the likeliest action.
+    epsilon: float = 0.0  # The chance of a uniformly random action instead.
+
+
+class Noise(NamedTuple):
+    """Drawn apart from the policy, so that acting in a real env needs no JAX key."""
+
+    normal: Float[Array, "*batch reals"]
+    gumbel: Float[Array, "*batch entries classes"]
+
+    @classmethod
+    def on_host(cls, layout: Layout, generator: np.random.Generator, temperature: float) -> "Noise":
+        classes = len(layout.classes), max(layout.classes, default=1)
+        noise = generator.normal(size=layout.reals), generator.gumbel(size=classes)
+        scaled: Any = [np.float32(temperature * each) for each in noise]
+        return cls(*scaled)
+
+
+class Actions(NamedTuple):
+    mean: Float[Array, "*batch reals"]
+    log_deviation: Float[Array, " reals"]
+    logits: Float[Array, "*batch entries classes"]
+
+    def given(self, noise: Noise) -> Float[Array, "*batch action"]:
+        """Real entries may fall outside [-1, 1]: see `clip`."""
+        reals = self.mean + jnp.exp(self.log_deviation) * noise.normal
+        classes = jnp.argmax(self.logits + noise.gumbel, axis=-1)
+        return jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1)
+
+    def sample(self, key: PRNGKeyArray, sampling: Sampling) -> Float[Array, "*batch action"]:
+        """Epsilon applies to the discrete entries."""
+        normal_key, gumbel_key, epsilon_key = jax.random.split(key, 3)
+        normal = sampling.temperature * jax.random.normal(normal_key, self.mean.shape)
+        heat: Any = sampling.temperature
+        if sampling.epsilon:
+            shape = (*self.logits.shape[:-2], 1, 1)
+            heat = jnp.where(jax.random.bernoulli(epsilon_key, sampling.epsilon, shape), 1e15, heat)
+        return self.given(Noise(normal, heat * jax.random.gumbel(gumbel_key, self.logits.shape)))
+
+    def clip(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
+        """What the env gets. Likelihoods are those of the action before this."""
+        reals, classes = jnp.split(action, [self.mean.shape[-1]], axis=-1)
+        return jnp.concatenate([jnp.clip(reals, -1, 1), classes], axis=-1)
+
+    def unclip(
+        self, action: Float[Array, "*batch action"], key: PRNGKeyArray
+    ) -> Float[Array, "*batch action"]:
+        """Episodes record clipped actions. A new draw from the tail is as good as the lost one."""
+        reals, classes = jnp.split(action, [self.mean.shape[-1]], axis=-1)
+        side, deviation = jnp.sign(reals), jnp.exp(self.log_deviation)
+        edge = jnp.minimum(side * (reals - self.mean) / deviation, 5)
+        beyond = jax.random.truncated_normal(key, edge, jnp.inf) - edge
+        reals += jnp.where(jnp.abs(reals) > 1 - 1e-6, side * deviation * beyond, 0)
+        return jnp.concatenate([reals, classes], axis=-1)
+
+    def log_probability(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch"]:
+        reals, classes = jnp.split(action, [self.mean.shape[-1]], axis=-1)
+        distance = (reals - self.mean) * jnp.exp(-self.log_deviation)
+        gaussian = -0.5 * distance**2 - self.log_deviation - HALF_LOG_TWO_PI
+        return gaussian.sum(-1) + log_likelihood(self.logits, classes).sum(-1)
+
+    def barrier(self) -> Float[Array, "*batch"]:
+        """The classes' mean surprise. Unlike entropy, it pulls hardest on the least likely."""
+        exists = self.logits > -1e29
+        surprise = jnp.where(exists, -jax.nn.log_softmax(self.logits), 0)
+        return (surprise.sum(-1) / exists.sum(-1)).sum(-1)
+
+    def noise_penalty(self, deviation: float) -> Float[Array, "*batch"]:
+        """Of the noise from this deviation, and of the means beyond the bounds, where clipping
+        would swallow the noise.
+        """
+        beyond = jnp.maximum(jnp.abs(self.mean) - 1, 0)
+        return jnp.sum((self.log_deviation - np.log(deviation)) ** 2 + 0.1 * beyond**2, axis=-1)
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        logs = jax.nn.log_softmax(self.logits)
+        gaussian = (self.log_deviation + 0.5 + HALF_LOG_TWO_PI).sum()
+        return gaussian - (jnp.exp(logs) * logs).sum((-2, -1))

@@ -1,0 +1,1 @@
+"""The running process: its errors and exit codes, signals, progress and seeds."""

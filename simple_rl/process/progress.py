@@ -1,0 +1,40 @@
+"""Progress on standard error: one line for each mode, and on a terminal a live bar too."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+SHOWN = ("return", "loss", "held_out_loss", "dreamed_return", "entropy")
+
+
+def title(mode: str, epoch: int, n_epochs: int) -> str:
+    return f"epoch {epoch + 1:>{len(str(n_epochs))}}/{n_epochs}  {mode:<11}"
+
+
+@contextmanager
+def bar(label: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the number of steps done."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn(label, markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    )
+    terminal = console.Console(stderr=True)
+    terminal.show_cursor = lambda show=True: False  # type: ignore[method-assign] # A kill would leave it hidden.
+    with progress.Progress(*columns, console=terminal, transient=True) as live:
+        task = live.add_task(label, total=total, completed=done)
+        yield lambda now: live.update(task, completed=now)
+
+
+def announce(label: str, row: Mapping[str, Any]) -> None:
+    values = "".join(f"  {name} {row[name]:.4g}" for name in SHOWN if name in row)
+    line = f"{label} {row['seconds']:5.1f} s  real_steps {row['real_steps']}{values}"
+    print(line, file=sys.stderr, flush=True)

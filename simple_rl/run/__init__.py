@@ -1,1 +1,0 @@
-"""The run directory and what keeps it whole. Importing this floor does not import JAX."""

@@ -1,0 +1,1 @@
+"""The run directory, and the formats of what lies in it."""

@@ -1,0 +1,81 @@
+"""The one stored format: named arrays and JSON notes, as safetensors with a checksum."""
+
+import functools
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from simple_rl.process.errors import DamageError, Error
+
+VERSION = 1
+KEY = "simple_rl"  # A single key, because safetensors orders several at random.
+
+_type_name = functools.cache(str)  # NumPy takes longer over it than zlib does over an array.
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Archive(NamedTuple):
+    arrays: Arrays
+    notes: dict[str, Any]
+
+
+def pack(kind: str, arrays: Mapping[str, NDArray[Any]], notes: Mapping[str, Any]) -> bytes:
+    # safetensors writes wrong bytes for an array that is not contiguous.
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    header = {"kind": kind, "version": VERSION, "notes": notes}
+    header["checksum"] = _checksum(header, contiguous)
+    return safetensors.numpy.save(contiguous, {KEY: json.dumps(header)})
+
+
+def unpack(kind: str, content: bytes, path: Path) -> Archive:
+    try:
+        arrays = safetensors.numpy.load(content)
+        length = int.from_bytes(content[:8], "little")
+        header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"][KEY])
+        whole = header.pop("checksum") == _checksum(header, arrays)
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise DamageError(f"{path} is damaged, or is no simple-rl {kind}") from error
+    if not whole:
+        raise DamageError(f"{path} is damaged: its checksum does not match")
+    if header["kind"] != kind:
+        raise Error(f"{path} holds a {header['kind']}, not a {kind}")
+    check_version(header["version"], path)
+    return Archive(arrays, header["notes"])
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > VERSION:
+        raise Error(f"{path} has format version {version}; this simple-rl reads up to {VERSION}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a small record that `json_bytes` made."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        version = record.pop("version")
+        whole = record.pop("checksum") == _checksum(record, {})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamageError(f"{path} is damaged") from error
+    if not whole:
+        raise DamageError(f"{path} is damaged: its checksum does not match")
+    check_version(version, path)
+    return record
+
+
+def json_bytes(record: Mapping[str, Any]) -> bytes:
+    return json.dumps({"version": VERSION, **record, "checksum": _checksum(record, {})}).encode()
+
+
+def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:
+    checksum = zlib.crc32(json.dumps(header).encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {_type_name(array.dtype)} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+    return checksum

@@ -1,0 +1,109 @@
+"""Where things lie in a run directory, and who may write there."""
+
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from simple_rl.process.errors import Error, UsageError
+from simple_rl.storage import files
+
+LOCK_PATIENCE_SECONDS = 1.0  # `status` holds the lock for a moment, to see whether it is free.
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest = self.path / "run.json"
+        self.config = self.path / "config.gin"
+        self.metrics = self.path / "metrics.jsonl"
+        self.episodes = self.path / "episodes"
+        self.evaluations = self.path / "evaluations.shard"
+        self.checkpoints = self.path / "checkpoints"
+        self.board = self.path / "tb"
+        self.policy = self.path / "policy.safetensors"
+        self.best_policy = self.path / "best_policy.safetensors"
+        self.failure = self.path / "failure.txt"
+        self.lock = self.path / "lock"
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunDirectory":
+        directory = cls(path)
+        if not directory.begun:
+            raise UsageError(f"{path} is no run directory: it has no run.json")
+        return directory
+
+    @property
+    def begun(self) -> bool:
+        return self.manifest.is_file()
+
+    def check_usable(self) -> None:
+        """Refuses a folder of the user's own, and a run that is live."""
+        if self.path.exists() and not self.begun:
+            ours = {self.lock.name, self.manifest.name + files.PARTIAL}
+            if not self.path.is_dir() or {entry.name for entry in self.path.iterdir()} - ours:
+                raise UsageError(f"{self.path} is not empty and is no run; it was left alone")
+        if self.live:
+            raise self._taken()
+
+    def check_still_new(self) -> None:
+        if self.begun:
+            raise Error(f"another process began a run in {self.path} just now")
+
+    @property
+    def live(self) -> bool:
+        if not self.lock.exists():
+            return False
+        with self.lock.open("rb") as lock:
+            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with its process, so a dead job never blocks."""
+        with files.writing(self.lock):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = self.lock.open("ab")
+        # A helper that the env forks would otherwise hold the lock after we are dead.
+        os.register_at_fork(after_in_child=lock.close)
+        with lock:
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise self._taken()
+                time.sleep(0.02)
+            yield
+
+    @contextmanager
+    def signed(self) -> Iterator[None]:
+        """Leaves word, for other processes, of who holds the lock."""
+        job = os.environ.get("SLURM_JOB_ID")
+        holder = f"process {os.getpid()} on {socket.gethostname()}"
+        with files.writing(self.lock):
+            self.lock.write_text(f"{holder} (Slurm job {job})" if job else holder)
+        try:
+            yield
+        finally:
+            files.cut(self.lock, 0)
+
+    def tidy(self) -> None:
+        """Removes what an earlier attempt left behind."""
+        self.failure.unlink(missing_ok=True)
+        for folder in (self.path, self.episodes, self.checkpoints):
+            for leftover in folder.glob(f"*{files.PARTIAL}"):
+                leftover.unlink()
+
+    def _taken(self) -> Error:
+        return Error(
+            f"{self.path} is in use by {self.lock.read_text() or 'a run that is starting'}"
+        )
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,81 @@
+"""`metrics.jsonl`, which is the record, and TensorBoard events, which are a view of it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from simple_rl.process.errors import DamageError
+from simple_rl.storage import files
+
+Row = dict[str, Any]
+
+
+def append_row(path: Path, row: Row) -> None:
+    files.append(path, json.dumps(row, allow_nan=False).encode() + b"\n")
+    with files.writing(path):
+        files.sync(path)
+
+
+def read_rows(path: Path, size: int) -> list[Row]:
+    """The rows in the first `size` bytes, which is what a checkpoint vouches for."""
+    content = path.read_bytes()[:size] if path.exists() else b""
+    if len(content) < size:
+        raise DamageError(f"{path} is cut short: it has {len(content)} of {size} bytes")
+    try:
+        return [json.loads(line) for line in content.splitlines()]
+    except ValueError as error:
+        raise DamageError(f"{path} is damaged: a line is not JSON") from error
+
+
+class Board:
+    """One event file, begun anew at each start, so that no point shows twice."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path = directory.absolute() / "events.out.tfevents.0.simple-rl"
+        self._write("wb", _event(file_version="brain.Event:2"))
+
+    def add(self, points: Iterable[tuple[int, float, Mapping[str, float]]]) -> None:
+        """Each point is a step, a wall time, and values by tag."""
+        events = []
+        for step, wall_time, values in points:
+            summary = {"value": [{"tag": tag, "simple_value": values[tag]} for tag in values]}
+            events.append(_event(step=step, wall_time=wall_time, summary=summary))
+        self._write("ab", b"".join(events))
+
+    def _write(self, mode: str, content: bytes) -> None:
+        with files.writing(self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open(mode) as file:
+                file.write(content)
+
+
+def _event(**fields: Any) -> bytes:
+    """Not through tensorboardX's writers: one queues points, which a kill would lose, and the other
+    waits for the disk at each flush, which a view does not need.
+    """
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(**fields).SerializeToString()
+    parts = len(event).to_bytes(8, "little"), event
+    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
+
+
+class RowBoard(Board):
+    """Shows rows against real steps. Where those stand still, as offline, each row adds one."""
+
+    def __init__(self, directory: Path, began: float) -> None:
+        super().__init__(directory)
+        self._clock = began
+        self._steps: dict[str, int] = {}
+
+    def add_rows(self, rows: Iterable[Row]) -> None:
+        self.add(map(self._point, rows))
+
+    def _point(self, row: Row) -> tuple[int, float, dict[str, float]]:
+        mode = row["mode"]
+        self._steps[mode] = max(row["real_steps"], self._steps.get(mode, -1) + 1)
+        self._clock += row["seconds"]
+        names = [name for name in row if name not in ("mode", "real_steps")]
+        return self._steps[mode], self._clock, {f"{mode}/{name}": row[name] for name in names}

@@ -84,13 +84,13 @@ def collect(**options: Any) -> None:
 @json_option
 def status(runs: tuple[Path, ...], as_json: bool) -> None:
     """Show where each run stands. Safe beside a live run."""
-    from simple_rl.storage import ledger
     from simple_rl.storage.directory import RunDirectory
+    from simple_rl.storage.status import status as read_status
 
     exit_code = 0
     for run in runs:
         try:
-            found = ledger.status(RunDirectory.existing(run))
+            found = read_status(RunDirectory.existing(run))
             click.echo(json.dumps(found) if as_json else _describe(found))
         except Error as error:
             click.echo(f"simple-rl: {error}", err=True)

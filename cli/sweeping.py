@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from simple_rl.config import reading
 from simple_rl.envs import making
-from simple_rl.pipeline import request
+from simple_rl.pipeline import changes, request
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.process.errors import Error, Interrupted, UsageError
 from simple_rl.process.signals import stop
-from simple_rl.storage import ledger
 from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.status import read_counters
 
 log = logging.getLogger("simple_rl")
 MAX_RUNS = 1000  # Also the largest job array that Slurm takes by default.
@@ -114,8 +114,8 @@ def _outcome(directory: Path, code: int) -> str:
 def _finished(directory: RunDirectory, resolved: Resolved) -> bool:
     """Where in doubt, `train` is left to say what is wrong."""
     try:
-        request.check_changes(RunDirectory.existing(directory.path), resolved)
-        return ledger.read_ledger(directory).epoch >= resolved.settings.n_epochs
+        changes.check(RunDirectory.existing(directory.path), resolved)
+        return read_counters(directory).epoch >= resolved.settings.n_epochs
     except Error:
         return False
 

@@ -29,8 +29,8 @@ def pendulum(run: Path, epochs: int, **options: Any) -> None:
 
 def whole_run(run: Path, epochs: int) -> dict[str, float]:
     began, saving = time.monotonic(), []
-    from simple_rl.pipeline.journal import Journal
-    from simple_rl.storage.restarter import Record
+    from simple_rl.pipeline.run_files import RunFiles
+    from simple_rl.storage.restarter import ModeLog
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
         def wrapper(*arguments: Any, **options: Any) -> None:
@@ -40,8 +40,8 @@ def whole_run(run: Path, epochs: int) -> dict[str, float]:
 
         return wrapper
 
-    Journal.save, Journal.export, Record.write = map(
-        timed, [Journal.save, Journal.export, Record.write]
+    RunFiles.save, RunFiles.export, ModeLog.write = map(
+        timed, [RunFiles.save, RunFiles.export, ModeLog.write]
     )
     pendulum(run, epochs)
     seconds = time.monotonic() - began

@@ -17,11 +17,11 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import simple_rl
-from simple_rl.learners.learner import Clock
-from simple_rl.pipeline import dreaming
+from simple_rl.pipeline.dreaming import Dreamer
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.pipeline.state import first_state, model_loop
 from simple_rl.training import devices
+from simple_rl.training.slices import Clock
 from simple_rl.training.update import train_step
 
 CASES = {
@@ -79,7 +79,7 @@ def measured(world: TrainedWorld) -> Iterator[tuple[str, float, float]]:
         return jax.lax.scan(step, (weights, task.start(weights)), np.arange(20))[0]
 
     def dream(learned: Any, agent: Any) -> Any:
-        return dreaming.dream(settings, world.codecs, learned, agent.policy, key, np.int32(0))
+        return Dreamer.of(settings, world.codecs).rollout(learned, np.int32(0), agent.policy, key)
 
     def train_policy(learned: Any, agent: Any) -> Any:
         return settings.learner.update(agent, dream(learned, agent), Clock(key, np.int32(0), 1.0))

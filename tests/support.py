@@ -1,6 +1,5 @@
 """What the tests share."""
 
-import functools
 import json
 import os
 import shutil
@@ -8,9 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
-import jax
 import numpy as np
 
 import simple_rl
@@ -36,26 +33,8 @@ def wait_until(condition, seconds=240):
         time.sleep(0.2)
 
 
-def reusing_compiled(family):
-    """Within the block, runs of one family share their traced functions, which saves seconds each.
-
-    A family's runs must differ in nothing that is compiled in.
-    """
-    return mock.patch("jax.jit", functools.partial(_jit_once, family))
-
-
-_jit, _compiled = jax.jit, {}
-
-
-def _jit_once(family, function, **options):
-    if function.__name__ == "numbered" or not function.__module__.startswith("simple_rl"):
-        return _jit(function, **options)
-    return _compiled.setdefault((family, function.__qualname__), _jit(function, **options))
-
-
-def train_tiny(output_dir, *bindings, family="tiny", config=(TINY,), **options):
-    with reusing_compiled(family):
-        return simple_rl.train(config, output_dir, bindings=bindings, **options)
+def train_tiny(output_dir, *bindings, config=(TINY,), **options):
+    return simple_rl.train(config, output_dir, bindings=bindings, **options)
 
 
 def train_at_full_speed(run, *arguments):

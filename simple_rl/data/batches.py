@@ -1,10 +1,14 @@
 """Real steps as arrays of a fixed size, and the windows that compiled code draws from them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+# One array, [*batch, *observation]. Where images come with other parts, a dict of such arrays.
+Observations = Any
 
 
 class History(NamedTuple):
@@ -13,20 +17,51 @@ class History(NamedTuple):
     Before an episode's start, its first observation repeats and the actions are blank.
     """
 
-    observations: Shaped[Array, "batch frames *observation"]
+    observations: Observations  # [batch, frames, *observation]
     actions: Float[Array, "batch frames-1 action"]
 
-    def then(
-        self, action: Float[Array, "batch action"], observation: Shaped[Array, "batch *observation"]
-    ) -> "History":
-        return History(
-            jnp.concatenate([self.observations, observation[:, None]], axis=1)[:, 1:],
-            jnp.concatenate([self.actions, action[:, None]], axis=1)[:, 1:],
-        )
+    @classmethod
+    def first(cls, observation: Observations, blank: Any, frames: int) -> "History":
+        """At an episode's start. `observation` is a batch, and `blank` one action."""
+        observations = jax.tree.map(lambda x: jnp.repeat(x[:, None], frames, axis=1), observation)
+        count = len(jax.tree.leaves(observation)[0])
+        return cls(observations, jnp.broadcast_to(blank, (count, frames - 1, len(blank))))
+
+    @property
+    def observation(self) -> Observations:
+        """The latest."""
+        return jax.tree.map(lambda x: x[:, -1], self.observations)
+
+    @property
+    def past(self) -> "Past":
+        return Past(jax.tree.map(lambda x: x[:, :-1], self.observations), self.actions)
+
+    def after(self, action: Float[Array, "batch action"]) -> "Past":
+        longer = self.observations, _appended(self.actions, action)
+        return Past(*jax.tree.map(lambda x: x[:, 1:], longer))
+
+    def then(self, action: Float[Array, "batch action"], observation: Observations) -> "History":
+        return self.after(action).seeing(observation)
 
     def latest(self, frames: int) -> "History":
-        skip = self.observations.shape[1] - frames
-        return History(self.observations[:, skip:], self.actions[:, skip:])
+        skip = self.actions.shape[1] + 1 - frames
+        return History(*jax.tree.map(lambda x: x[:, skip:], tuple(self)))
+
+
+class Past(NamedTuple):
+    """A history that still lacks its latest observation."""
+
+    observations: Observations  # [batch, frames-1, *observation]
+    actions: Float[Array, "batch frames-1 action"]
+
+    def seeing(self, observation: Observations) -> History:
+        return History(jax.tree.map(_appended, self.observations, observation), self.actions)
+
+
+def _appended(
+    earlier: Shaped[Array, "batch frames *shape"], latest: Shaped[Array, "batch *shape"]
+) -> Shaped[Array, "batch frames+1 *shape"]:
+    return jnp.concatenate([earlier, latest[:, None]], axis=1)
 
 
 class Batch(NamedTuple):
@@ -34,7 +69,7 @@ class Batch(NamedTuple):
 
     history: History
     actions: Float[Array, "batch steps action"]
-    observations: Shaped[Array, "batch steps *observation"]  # After each action.
+    observations: Observations  # [batch, steps, *observation], after each action.
     rewards: Float[Array, "batch steps"]
     terminated: Bool[Array, "batch steps"]
     mask: Bool[Array, "batch steps"]  # False past the episode's end, or across the held-out line.
@@ -63,7 +98,7 @@ class Pool(NamedTuple):
 class Table(NamedTuple):
     """A row for each observation. That of an episode's last one has a blank action."""
 
-    observations: Shaped[Array, "capacity *observation"]
+    observations: Observations  # [capacity, *observation]
     actions: Float[Array, "capacity action"]
     rewards: Float[Array, " capacity"]
     terminated: Bool[Array, " capacity"]
@@ -71,12 +106,15 @@ class Table(NamedTuple):
     remaining: Int[Array, " capacity"]  # Steps until the episode ends.
     held_out: Bool[Array, " capacity"]
 
+    def observed(self, rows: Int[Array, "*batch"]) -> Observations:
+        return jax.tree.map(lambda x: x[rows], self.observations)
+
     def history(self, rows: Int[Array, " batch"], frames: int) -> History:
         back = jnp.arange(frames - 1, -1, -1)[None]
         age = self.age[rows][:, None]
         last = (rows + self.remaining[rows])[:, None]
         return History(
-            self.observations[rows[:, None] - jnp.minimum(back, age)],
+            self.observed(rows[:, None] - jnp.minimum(back, age)),
             self.actions[jnp.where(back <= age, rows[:, None] - back, last)[:, :-1]],
         )
 
@@ -88,7 +126,7 @@ class Table(NamedTuple):
         return Batch(
             history=self.history(rows, frames),
             actions=self.actions[at],
-            observations=self.observations[at + 1],
+            observations=self.observed(at + 1),
             rewards=self.rewards[at],
             terminated=self.terminated[at],
             mask=(ahead < remaining) & (self.held_out[at] == side),
@@ -106,3 +144,17 @@ class Buffer(NamedTuple):
     beginnings: Pool
     reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.
     has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A source of batches for the trainer, whose data is a `Buffer`."""
+
+    pool: Literal["training", "held_out"]
+    size: int
+    frames: int
+    steps: int = 1
+
+    def __call__(self, buffer: Buffer, key: PRNGKeyArray, step: Int[Array, ""]) -> Batch:
+        rows = getattr(buffer, self.pool).draw(key, self.size)
+        return buffer.table.batch(rows, self.frames, self.steps)

@@ -14,7 +14,7 @@ from simple_rl.envs.codec import Codecs, Field
 from simple_rl.process.errors import UsageError, missing_extra, suggestion
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.ledger import read_ledger
+from simple_rl.storage.status import read_counters
 
 REWARDS = Field("rewards", (), Box(-np.inf, np.inf, (), np.float64))
 ENDS = [Field(name, (), MultiBinary(())) for name in ("terminations", "truncations")]
@@ -62,7 +62,7 @@ def _take(arrays: Arrays, fields: list[Field], steps: int, prefix: str = "") -> 
 
 
 def _from_run(directory: RunDirectory) -> Iterator[Episode]:
-    return EpisodeStore(directory.episodes, read_ledger(directory).episode_sizes).episodes()
+    return EpisodeStore(directory.episodes, read_counters(directory).episode_sizes).episodes()
 
 
 def _from_npz(path: Path, codecs: Codecs) -> Iterator[Episode]:

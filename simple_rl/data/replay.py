@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +13,7 @@ from simple_rl.config.kinds import Range, Size
 from simple_rl.data.batches import Buffer, Pool, Table
 from simple_rl.data.episodes import Episode
 from simple_rl.envs.codec import Codecs
+from simple_rl.envs.layouts import VECTOR
 from simple_rl.process.errors import check_memory
 
 EARLY_ROWS = 2000
@@ -80,7 +82,11 @@ class Replay:
             table, limit = self._table, self._reward_clip or np.inf
             steps = np.arange(episode.steps)
             first, last = self.rows, self.rows + episode.steps
-            table.observations[first : last + 1] = self._codecs.observation.encode(episode.arrays)
+            seen = self._codecs.observation.encode(episode.arrays)
+            for column, values in zip(
+                *map(jax.tree.leaves, (table.observations, seen)), strict=True
+            ):
+                column[first : last + 1] = values
             table.actions[first:last] = self._codecs.action.encode(episode.arrays)
             table.actions[last] = self._codecs.action.layout.blank
             table.rewards[first:last] = np.clip(episode.arrays["rewards"], -limit, limit)
@@ -97,7 +103,9 @@ class Replay:
         observation, action = self._codecs.layouts
         check_memory(capacity * (observation.bytes + action.bytes + 52), f"{steps:,} steps")
         return Table(
-            observations=_aligned_zeros((capacity, *observation.shape), observation.dtype),
+            observations=observation.make(
+                lambda shape, kind: _aligned_zeros((capacity, *shape), kind)
+            ),
             actions=_aligned_zeros((capacity, action.size), np.float32),
             rewards=_aligned_zeros((capacity,), np.float32),
             terminated=_aligned_zeros((capacity,), bool),
@@ -109,7 +117,7 @@ class Replay:
     def _make_room(self, rows: int) -> None:
         if rows > len(self._table.age):
             old, self._table = self._table, self._empty(2 * rows, self.steps)
-            for before, after in zip(old, self._table, strict=True):
+            for before, after in zip(*map(jax.tree.leaves, (old, self._table)), strict=True):
                 after[: self.rows] = before[: self.rows]
 
     def buffer(self) -> Buffer:
@@ -135,13 +143,14 @@ class Replay:
         return int(self._table.age.max())
 
     def statistics(self) -> Statistics:
-        seen, rows = self._table.observations[: self.rows], self.step_rows()
-        reals = seen.reshape(self.rows, -1)[:, : self._codecs.observation.layout.reals]
+        seen, rows = self._table.observed(slice(self.rows)), self.step_rows()
+        layout = self._codecs.observation.layout
+        reals = (seen[VECTOR] if layout.mixed else seen).reshape(self.rows, -1)[:, : layout.reals]
         return Statistics(
             observations=Summary.of(reals),
             changes=Summary.of(reals[rows + 1] - reals[rows]),
             rewards=Summary.of(self._table.rewards[rows, None]),
-            frames=seen[:EARLY_ROWS:7],
+            frames=jax.tree.map(lambda x: x[:EARLY_ROWS:7], seen),
         )
 
     def _pool(self, chosen: NDArray[np.bool_]) -> Pool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,64 +9,13 @@ from gymnasium import spaces as gym_spaces
 from numpy.typing import NDArray
 
 from simple_rl.envs import spaces
-from simple_rl.envs.images import FrameShape, Framing, Images, only_image
+from simple_rl.envs.images import Framing, Images, looks_like_image, only_image
+from simple_rl.envs.layouts import VECTOR, Layout, Layouts, Part
 from simple_rl.process.errors import UsageError
 from simple_rl.storage.archive import Arrays
 
 MAX_FEATURES = 50_000
 LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this means "unbounded".
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A flat value holds its real numbers first, then the index of each discrete entry's class.
-
-    An image has neither: it is a `frame` of bytes.
-    """
-
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-    classes: tuple[int, ...] = ()
-    frame: FrameShape | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.frame[:3] if self.frame else (self.size,)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.uint8 if self.frame else np.float32)
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def reals(self) -> int:
-        return len(self.low)
-
-    @property
-    def size(self) -> int:
-        return self.reals + len(self.classes)
-
-    @property
-    def features(self) -> int:
-        """The width once the classes are one-hot."""
-        return self.reals + sum(self.classes)
-
-    @property
-    def blank(self) -> NDArray[np.float32]:
-        """Stands for the action before an episode's first: zeros, and no class."""
-        return np.array([0] * self.reals + [-1] * len(self.classes), np.float32)
-
-    def uniform(self, generator: np.random.Generator) -> NDArray[np.float32]:
-        reals = generator.uniform(self.low, self.high)
-        return np.append(reals, generator.integers(np.array(self.classes, int))).astype(np.float32)
-
-
-class Layouts(NamedTuple):
-    observation: Layout
-    action: Layout
 
 
 class Field:
@@ -148,9 +96,13 @@ class Codec:
 
     def __init__(self, space: spaces.Space, role: Literal["observations", "actions"]) -> None:
         self.space = space
-        leaves = list(spaces.leaves(space))
+        leaves = [each for each in spaces.leaves(space) if not self._is_image(each[1])]
         features = sum(_features(leaf) for _, leaf in leaves)
-        if not 0 < features <= MAX_FEATURES or len(leaves) > spaces.MAX_FIELDS:
+        if (
+            not (features or self.images)
+            or features > MAX_FEATURES
+            or len(leaves) > spaces.MAX_FIELDS
+        ):
             raise UsageError(
                 f"the {role} have {features:,} numbers and classes in {len(leaves):,} parts; "
                 f"the limits are 1 to {MAX_FEATURES:,} in at most {spaces.MAX_FIELDS:,} parts"
@@ -164,7 +116,11 @@ class Codec:
             field.path: (field, slice(end - field.size, end))
             for field, end in zip(self.fields, ends, strict=True)
         }
-        self.layout = _layout(self.fields, scaled=role == "actions")
+        parts = tuple(Part(x.name, range(at.start, at.stop)) for x, at in self._places.values())
+        self.layout = Layout(*_entries(self.fields, scaled=role == "actions"), parts=parts)
+
+    def _is_image(self, leaf: spaces.Space) -> bool:
+        return self.images is not None and looks_like_image(leaf)
 
     def split(self, value: Any, leading: tuple[int, ...] = ()) -> Arrays:
         """Checked copies of a value's fields, by name."""
@@ -179,23 +135,27 @@ class Codec:
             arrays[field.name] = field.check(part, leading)
         return arrays
 
-    def encode(self, arrays: Arrays) -> NDArray[Any]:
+    def encode(self, arrays: Arrays) -> Any:
         """Fields of [steps, ...] to [steps, size]."""
-        return np.concatenate([field.encode(arrays[field.name]) for field in self.fields], axis=1)
+        flat = [field.encode(arrays[field.name]) for field, _ in self._places.values()]
+        steps = len(arrays[self.fields[0].name])
+        return np.concatenate([np.zeros((steps, 0), np.float32), *flat], axis=1)
 
-    def encode_one(self, arrays: Arrays) -> NDArray[Any]:
-        flat: NDArray[Any] = self.encode({name: array[None] for name, array in arrays.items()})[0]
-        return flat
+    def encode_one(self, arrays: Arrays) -> Any:
+        value = self.encode({name: array[None] for name, array in arrays.items()})
+        return {name: x[0] for name, x in value.items()} if isinstance(value, dict) else value[0]
 
-    def decode(self, flat: NDArray[Any]) -> Any:
+    def decode(self, flat: Any) -> Any:
         """[size] to a member of the space."""
-        parts = {path: field.decode(flat[at]) for path, (field, at) in self._places.items()}
-        return spaces.assemble(self.space, parts.__getitem__)
+        return spaces.assemble(self.space, lambda path: self._part(flat, path, "decode"))
 
     def trace(self, flat: Any) -> Any:
         """[size] to the env's own nesting and units, inside a compiled function."""
-        parts = {path: field.trace(flat[at]) for path, (field, at) in self._places.items()}
-        return spaces.assemble(self.space, parts.__getitem__)
+        return spaces.assemble(self.space, lambda path: self._part(flat, path, "trace"))
+
+    def _part(self, flat: Any, path: spaces.Path, way: Literal["decode", "trace"]) -> Any:
+        field, at = self._places[path]
+        return getattr(field, way)(flat[at])
 
     def offsets(self) -> NDArray[np.float64]:
         """Added to a flat observation, they turn the index of a class into its value."""
@@ -224,6 +184,12 @@ class ImageField(Field):
         images = super().check(array, leading).reshape(-1, *self.shape)
         return np.array([self.framing.frame(image) for image in images], np.uint8).reshape(shape)
 
+    def decode(self, flat: NDArray[Any]) -> Any:
+        return self.framing.image(flat)
+
+    def trace(self, flat: Any) -> Any:
+        return flat
+
 
 class ImageCodec(Codec):
     """Frames take the place of flat arrays."""
@@ -232,16 +198,37 @@ class ImageCodec(Codec):
         self.space, self.images = space, images
         field = ImageField(*only_image(space), images)
         self.fields, self.framing = [field], field.framing
-        self.layout = Layout(frame=self.framing.shape)
+        self._places = {field.path: (field, slice(None))}
+        frame = self.framing.shape
+        self.layout = Layout(frame=frame, parts=(Part(field.name, frame=frame),))
 
-    def encode(self, arrays: Arrays) -> NDArray[Any]:
+    def encode(self, arrays: Arrays) -> Any:
         return arrays[self.fields[0].name]
-
-    def decode(self, flat: NDArray[Any]) -> Any:
-        return spaces.assemble(self.space, lambda _: self.framing.image(flat))
 
     def trace(self, flat: Any) -> Any:
         return flat
+
+
+class MixedCodec(Codec):
+    """Images with other parts: a frame for each image, and one flat array for the rest."""
+
+    def __init__(self, space: spaces.Space, images: Images) -> None:
+        self.images = images
+        super().__init__(space, "observations")
+        leaves: Any = [each for each in spaces.leaves(space) if self._is_image(each[1])]
+        self._cameras = {path: ImageField(path, leaf, images) for path, leaf in leaves}
+        self.fields = [*self.fields, *self._cameras.values()]
+        frames = (Part(x.name, frame=x.framing.shape) for x in self._cameras.values())
+        self.layout = dataclasses.replace(self.layout, parts=(*self.layout.parts, *frames))
+
+    def encode(self, arrays: Arrays) -> Any:
+        frames = {field.name: arrays[field.name] for field in self._cameras.values()}
+        return frames | {VECTOR: super().encode(arrays)}
+
+    def _part(self, flat: Any, path: spaces.Path, way: Literal["decode", "trace"]) -> Any:
+        if camera := self._cameras.get(path):
+            return getattr(camera, way)(flat[camera.name])
+        return super()._part(flat[VECTOR], path, way)
 
 
 class Codecs(NamedTuple):
@@ -252,7 +239,13 @@ class Codecs(NamedTuple):
     def of(
         cls, observations: spaces.Space, actions: spaces.Space, images: Images | None = None
     ) -> "Codecs":
-        codec = ImageCodec(observations, images) if images else Codec(observations, "observations")
+        parts = [leaf for _, leaf in spaces.leaves(observations)]
+        if images is None:
+            codec = Codec(observations, "observations")
+        elif len(parts) > 1 and any(map(looks_like_image, parts)):
+            codec = MixedCodec(observations, images)
+        else:
+            codec = ImageCodec(observations, images)
         return cls(codec, Codec(actions, "actions"))
 
     @classmethod
@@ -299,7 +292,10 @@ def _features(space: spaces.Space) -> int:
     return int((high - low + 1).sum())
 
 
-def _layout(fields: list[Field], scaled: bool) -> Layout:
+def _entries(
+    fields: list[Field], scaled: bool
+) -> tuple[tuple[float, ...], tuple[float, ...], tuple[int, ...]]:
+    """The bounds of the real entries, and the classes of the discrete ones."""
     low: list[float] = []
     high: list[float] = []
     classes: list[int] = []
@@ -312,4 +308,4 @@ def _layout(fields: list[Field], scaled: bool) -> Layout:
         else:
             low += [x if x > -LARGEST else -math.inf for x in field.low.ravel().tolist()]
             high += [x if x < LARGEST else math.inf for x in field.high.ravel().tolist()]
-    return Layout(tuple(low), tuple(high), tuple(classes))
+    return tuple(low), tuple(high), tuple(classes)

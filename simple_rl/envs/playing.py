@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.envs.codec import LARGEST, Codecs, Layout
+from simple_rl.envs.codec import LARGEST, Codecs
+from simple_rl.envs.layouts import Layout
 from simple_rl.envs.making import EnvError
 from simple_rl.process import seeds
 from simple_rl.process.errors import UsageError

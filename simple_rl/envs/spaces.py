@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -15,6 +15,14 @@ MAX_FIELDS = 1_000
 Space = spaces.Space[Any]
 Path = tuple[Any, ...]
 LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Spaces(NamedTuple):
+    """All that a run needs to know of where its steps come from."""
+
+    observation: Space
+    action: Space
+    time_limit: int | None = None
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:

@@ -16,6 +16,7 @@ import cloudpickle
 
 from simple_rl.envs.making import EnvError, GymEnv
 from simple_rl.envs.playing import Steppable
+from simple_rl.envs.spaces import Spaces
 from simple_rl.process.signals import SIGNALS, stop
 
 Result = TypeVar("Result")
@@ -27,8 +28,8 @@ class RealEnvs:
 
     def __init__(self, make: Callable[[], GymEnv], workers: int = 1) -> None:
         first = make()
-        self.spaces = first.observation_space, first.action_space
-        self.time_limit = first.spec.max_episode_steps if first.spec else None
+        time_limit = first.spec.max_episode_steps if first.spec else None
+        self.spaces = Spaces(first.observation_space, first.action_space, time_limit)
         self._make, self._workers = make, workers
         self._envs: list[Steppable] = [first]
         if workers > 1:

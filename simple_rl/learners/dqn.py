@@ -1,4 +1,4 @@
-"""Deep Q-learning. The policy's logits are the action values, so its likeliest action is greedy."""
+"""Deep Q-learning. Its critic is the policy's action head, so the likeliest action is greedy."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -11,13 +11,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Depth, Positive, Share, Size
 from simple_rl.data.batches import History
-from simple_rl.envs.codec import Layout
-from simple_rl.learners.learner import Agent, Clock, Learner, descend, minibatch_task
+from simple_rl.envs.layouts import Layout
+from simple_rl.learners.learner import Agent, Learner, descend, minibatch_task
 from simple_rl.learners.rollouts import Rollout
-from simple_rl.learners.value_tasks import sync
 from simple_rl.policies.distributions import Sampling
-from simple_rl.policies.policy import Policy
+from simple_rl.policies.policy import ActorCritic
 from simple_rl.process.errors import UsageError
+from simple_rl.training.slices import Clock
 from simple_rl.training.tasks import Optimizer, Scalars, Terms
 
 TD_LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
@@ -25,7 +25,7 @@ TD_LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
 
 class Memory(NamedTuple):
     optimizer: optax.OptState
-    target: Policy
+    target: ActorCritic
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class DQN(Learner):
                 "for Box or multi-part actions use PPO or REINFORCE"
             )
 
-    def start(self, policy: Policy) -> Memory:
+    def start(self, policy: ActorCritic) -> Memory:
         return Memory(minibatch_task(self.loss, self.optimizer).start(policy), policy)
 
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
@@ -62,19 +62,19 @@ class DQN(Learner):
         task, agent = minibatch_task(self.loss, self.optimizer), Agent(agent.policy, optimizer)
         agent, report = descend(task, agent, examples, clock, self.passes, self.minibatches)
         due = (clock.iteration + 1) % self.target_period == 0
-        target = sync(target, agent.policy, due * self.target_rate)
+        target = optax.incremental_update(agent.policy, target, due * self.target_rate)
         return agent._replace(memory=Memory(agent.memory, target)), report
 
     def targets(
-        self, policy: Policy, target: Policy, rollout: Rollout
+        self, policy: ActorCritic, target: ActorCritic, rollout: Rollout
     ) -> Float[Array, "time batch"]:
         rewards, terminated, _ = rollout.outcomes
         following = History(*(jax.lax.collapse(x, 0, 2) for x in rollout.next_histories))
-        best = jnp.argmax(policy(following)[0].logits, axis=-1)
+        best = jnp.argmax(action_values(policy, following), axis=-1, keepdims=True)
         later = _value(target, following, best).reshape(rewards.shape)
         return self.reward_scale * rewards + self.discount * jnp.where(terminated, 0, later)
 
-    def loss(self, policy: Policy, batch: Any, keys: PRNGKeyArray) -> Terms:
+    def loss(self, policy: ActorCritic, batch: Any, keys: PRNGKeyArray) -> Terms:
         histories, actions, targets = batch
         values = _value(policy, histories, actions)
         return {
@@ -83,8 +83,12 @@ class DQN(Learner):
         }
 
 
+def action_values(policy: ActorCritic, history: History) -> Float[Array, "batch actions"]:
+    return policy.action_head(policy.actor(history))
+
+
 def _value(
-    policy: Policy, history: History, action: Float[Array, "batch 1"]
+    policy: ActorCritic, history: History, action: Float[Array, "batch 1"]
 ) -> Float[Array, " batch"]:
-    values = policy(history)[0].logits[:, 0]
+    values = action_values(policy, history)
     return jnp.where(action == jnp.arange(values.shape[-1]), values, 0).sum(-1)

@@ -1,33 +1,30 @@
 """What a learner offers, and the passes over a rollout that the learners share."""
 
 import abc
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.data.batches import History
-from simple_rl.envs.codec import Layout
+from simple_rl.data.batches import Buffer, History
+from simple_rl.envs.layouts import Layout, Layouts
+from simple_rl.learners.returns import Series
 from simple_rl.learners.rollouts import Rollout
 from simple_rl.policies.distributions import Sampling
-from simple_rl.policies.policy import Policy
+from simple_rl.policies.policy import ActorCritic
+from simple_rl.training.slices import Clock
 from simple_rl.training.tasks import Loss, Optimizer, Scalars, Task, batch_size
 from simple_rl.training.update import train_step
+from simple_rl.world.simulator import Simulator
 
 
 class Agent(NamedTuple):
-    policy: Policy
-    memory: Any  # The learner's own, such as its optimiser's state.
-
-
-class Clock(NamedTuple):
-    """Where an iteration stands in the run."""
-
-    key: PRNGKeyArray
-    iteration: Int[Array, ""]
-    rate_factor: Float[Array, ""]
+    policy: Any  # A `Policy`, of the kind that the learner trains.
+    memory: Any  # The learner's own, such as its critics and its optimiser's state.
 
 
 class Examples(NamedTuple):
@@ -37,8 +34,23 @@ class Examples(NamedTuple):
     advantages: Float[Array, "*batch"]
     targets: Float[Array, "*batch"]
 
+    @classmethod
+    def of(cls, rollout: Rollout, advantages: Series, targets: Series) -> "Examples":
+        taken = rollout.histories, rollout.actions, rollout.log_probabilities
+        return cls(*taken, advantages, targets)
 
-class Learner(abc.ABC):
+
+@dataclass(frozen=True)
+class Experience:
+    """All that an iteration may ask for. What it does not ask for costs nothing."""
+
+    real: Buffer  # Every real step so far.
+    world: Simulator | None  # The model, whose step can be differentiated.
+    # Fresh dreams of this policy, or without a model the real steps that it has just taken.
+    rollout: Callable[[ActorCritic, PRNGKeyArray], Rollout]
+
+
+class Algorithm(abc.ABC):
     """What a config binds to `SimPLe.learner`."""
 
     @property
@@ -49,13 +61,43 @@ class Learner(abc.ABC):
     def check(self, actions: Layout) -> None:  # noqa: B027
         """Raises UsageError for actions that it cannot learn."""
 
+    def first_networks(self, policy: Any, layouts: Layouts, generator: np.random.Generator) -> Any:
+        """The first weights of networks of its own, such as critics. Called on the host."""
+        return None
+
     @abc.abstractmethod
-    def start(self, policy: Policy) -> Any:
+    def first_memory(self, policy: Any, networks: Any) -> Any:
+        """The memory of an agent that has learned nothing yet."""
+
+    @abc.abstractmethod
+    def learn_from(
+        self, agent: Agent, experience: Experience, clock: Clock
+    ) -> tuple[Agent, Scalars]:
+        """One iteration, as a pure function."""
+
+
+class Learner(Algorithm):
+    """An algorithm that asks for one rollout in each iteration, and trains an actor-critic."""
+
+    @abc.abstractmethod
+    def start(self, policy: ActorCritic) -> Any:
         """The memory of an agent that has learned nothing yet."""
 
     @abc.abstractmethod
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
         """One iteration, as a pure function."""
+
+    def first_memory(self, policy: ActorCritic, networks: Any) -> Any:
+        return self.start(policy)
+
+    def learn_from(
+        self, agent: Agent, experience: Experience, clock: Clock
+    ) -> tuple[Agent, Scalars]:
+        rollout_key, key = jax.random.split(clock.key)
+        rollout = experience.rollout(agent.policy, rollout_key)
+        agent, report = self.update(agent, rollout, clock._replace(key=key))
+        dreamed = {"reward_per_step": rollout.outcomes.rewards.mean()} if experience.world else {}
+        return agent, report | dreamed
 
 
 def minibatch_task(loss: Loss, optimizer: Optimizer) -> Task:
@@ -85,7 +127,10 @@ def descend(
     picks = orders[:, : size * minibatches].reshape(-1, size)
 
     def step(agent: Agent, each: tuple[Array, PRNGKeyArray]) -> tuple[Agent, Scalars]:
-        policy, memory, report = train_step(task, *agent, (examples, each[0]), each[1], *clock[1:])
+        pick, key = each
+        policy, memory, report = train_step(
+            task, *agent, (examples, pick), key, clock.iteration, clock.rate_factor
+        )
         return Agent(policy, memory), report
 
     agent, reports = jax.lax.scan(step, agent, (picks, jax.random.split(key, len(picks))))

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Depth, Positive, Share, Weight
 from simple_rl.learners import returns
-from simple_rl.learners.learner import Agent, Clock, Examples, Learner, descend, minibatch_task
+from simple_rl.learners.learner import Agent, Examples, Learner, descend, minibatch_task
 from simple_rl.learners.rollouts import Rollout
-from simple_rl.policies.policy import Policy
+from simple_rl.policies.policy import ActorCritic
+from simple_rl.training.slices import Clock
 from simple_rl.training.tasks import Optimizer, Scalars, Terms
 
 
@@ -35,7 +36,7 @@ class PPO(Learner):
     passes: Depth = 2
     minibatches: Depth = 8
 
-    def start(self, policy: Policy) -> optax.OptState:
+    def start(self, policy: ActorCritic) -> optax.OptState:
         return minibatch_task(self.loss, self.optimizer).start(policy)
 
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
@@ -49,14 +50,14 @@ class PPO(Learner):
             advantages = returns.advantages(
                 rollout.outcomes, now, then, self.discount, self.trace_decay
             )
-        examples = Examples(*rollout[:3], returns.standardize(advantages), targets)
+        examples = Examples.of(rollout, returns.standardize(advantages), targets)
         agent = agent._replace(policy=agent.policy.ready_for(targets))
         task = minibatch_task(self.loss, self.optimizer)
         agent, report = descend(task, agent, examples, clock, self.passes, self.minibatches)
         report["explained_variance"] = returns.explained_variance(rollout.values, targets)
         return agent, report
 
-    def loss(self, policy: Policy, batch: Examples, keys: PRNGKeyArray) -> Terms:
+    def loss(self, policy: ActorCritic, batch: Examples, keys: PRNGKeyArray) -> Terms:
         actions, features = policy(batch.histories)
         log_ratio = actions.log_probability(batch.actions) - batch.log_probabilities
         ratio = jnp.exp(jnp.minimum(log_ratio, 20))

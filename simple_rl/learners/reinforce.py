@@ -9,9 +9,10 @@ from jaxtyping import PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Share, Weight
 from simple_rl.learners import returns
-from simple_rl.learners.learner import Agent, Clock, Examples, Learner, descend, minibatch_task
+from simple_rl.learners.learner import Agent, Examples, Learner, descend, minibatch_task
 from simple_rl.learners.rollouts import Rollout
-from simple_rl.policies.policy import Policy
+from simple_rl.policies.policy import ActorCritic
+from simple_rl.training.slices import Clock
 from simple_rl.training.tasks import Optimizer, Scalars, Terms
 
 
@@ -23,7 +24,7 @@ class REINFORCE(Learner):
     baseline: bool = True  # A learned value, which also stands for what follows a dream's end.
     entropy_weight: Weight = 0.003
 
-    def start(self, policy: Policy) -> optax.OptState:
+    def start(self, policy: ActorCritic) -> optax.OptState:
         return minibatch_task(self.loss, self.optimizer).start(policy)
 
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
@@ -32,11 +33,11 @@ class REINFORCE(Learner):
             values = next_values = jnp.zeros_like(values)
         gains = returns.advantages(rollout.outcomes, values, next_values, self.discount, 1.0)
         weights = returns.standardize(gains) if self.normalize_returns else gains
-        examples = Examples(*rollout[:3], weights, values + gains)
+        examples = Examples.of(rollout, weights, values + gains)
         agent = agent._replace(policy=agent.policy.ready_for(examples.targets))
         return descend(minibatch_task(self.loss, self.optimizer), agent, examples, clock)
 
-    def loss(self, policy: Policy, batch: Examples, keys: PRNGKeyArray) -> Terms:
+    def loss(self, policy: ActorCritic, batch: Examples, keys: PRNGKeyArray) -> Terms:
         actions, features = policy(batch.histories)
         entropy = actions.entropy()
         loss = -batch.advantages * actions.log_probability(batch.actions)

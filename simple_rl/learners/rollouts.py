@@ -1,4 +1,4 @@
-"""Steps to learn from: played in a simulated env, or recorded in the real one."""
+"""Steps for an on-policy learner: played in a simulated env, or recorded in the real one."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from simple_rl.data.batches import History, Table
+from simple_rl.data.batches import History, Observations, Table
 from simple_rl.learners.returns import Outcomes, Series
-from simple_rl.policies.distributions import Sampling
-from simple_rl.policies.policy import Policy
+from simple_rl.policies.distributions import Noise, Sampling
+from simple_rl.policies.policy import ActorCritic
+from simple_rl.training.tasks import batch_size
 
-# Key to (state, history).
+# Key to (state, the history that led there).
 Reset = Callable[[PRNGKeyArray], tuple[Any, History]]
-# (state, action, key) to (state, history, reward, terminated). What terminates starts again.
+# (state, action, key) to (state, observation, reward, terminated).
 Step = Callable[
     [Any, Float[Array, "batch action"], PRNGKeyArray],
-    tuple[Any, History, Float[Array, " batch"], Bool[Array, " batch"]],
+    tuple[Any, Observations, Float[Array, " batch"], Bool[Array, " batch"]],
 ]
 
 
@@ -33,30 +34,49 @@ class Rollout(NamedTuple):
     next_values: Series
 
 
+class Playing(NamedTuple):
+    state: Any
+    carry: Any  # The policy's.
+    observation: Observations
+
+
 def roll_out(
-    reset: Reset, step: Step, policy: Policy, sampling: Sampling, horizon: int, key: PRNGKeyArray
+    reset: Reset,
+    step: Step,
+    policy: ActorCritic,
+    sampling: Sampling,
+    horizon: int,
+    key: PRNGKeyArray,
 ) -> Rollout:
-    def advance(carry: tuple[Any, History], key: PRNGKeyArray) -> tuple[Any, Any]:
-        state, history = carry
-        action_key, step_key = jax.random.split(key)
-        actions, features = policy(history)
-        action = actions.sample(action_key, sampling)
-        state, following, reward, terminated = step(state, actions.clip(action), step_key)
-        choice = history, action, actions.log_probability(action), policy.value_head(features)
+    """What terminates starts again."""
+
+    def begin(key: PRNGKeyArray) -> Playing:
+        state, history = reset(key)
+        return Playing(state, policy.begin(history), history.observation)
+
+    def advance(now: Playing, key: PRNGKeyArray) -> tuple[Playing, Any]:
+        action_key, key = jax.random.split(key)
+        step_key, reset_key = jax.random.split(key)
+        noise = Noise.draw(policy.layout, action_key, batch_size(now.observation), sampling)
+        carry, decision = policy.act(now.carry, now.observation, noise)
+        state, observation, reward, terminated = step(now.state, decision.action, step_key)
+        then = _where(terminated, begin(reset_key), Playing(state, carry, observation))
         outcomes = Outcomes(reward, terminated, jnp.zeros_like(terminated))
-        return (state, following), (*choice, outcomes, following)
+        return then, (decision.details, outcomes, then.carry.seeing(then.observation))
 
     reset_key, key = jax.random.split(key)
-    (_, last), steps = jax.lax.scan(advance, reset(reset_key), jax.random.split(key, horizon))
-    next_values = jnp.concatenate([steps[3][1:], policy.value(last)[None]])
-    return Rollout._make([*steps, next_values])
+    last, steps = jax.lax.scan(advance, begin(reset_key), jax.random.split(key, horizon))
+    sampled, outcomes, following = steps
+    last_value = policy.value(last.carry.seeing(last.observation))
+    next_values = jnp.concatenate([sampled.value[1:], last_value[None]])
+    return Rollout._make([*sampled, outcomes, following, next_values])
 
 
 def recorded(
-    table: Table, rows: Int[Array, " time"], policy: Policy, frames: int, key: PRNGKeyArray
+    table: Table, rows: Int[Array, " time"], policy: ActorCritic, key: PRNGKeyArray
 ) -> Rollout:
     """Consecutive real steps that this very policy took, as a batch of one."""
-    histories, following = table.history(rows, frames), table.history(rows + 1, frames)
+    histories, following = (table.history(each, policy.frames) for each in (rows, rows + 1))
     actions, features = policy(histories)
     action = actions.unclip(table.actions[rows], key)
     outcomes = Outcomes(table.rewards[rows], table.terminated[rows], table.remaining[rows] == 1)
@@ -64,3 +84,10 @@ def recorded(
     rollout = Rollout(*choice, outcomes, following, policy.value(following))
     batched: Rollout = jax.tree.map(lambda x: x[:, None], rollout)
     return batched
+
+
+def _where(ended: Bool[Array, " batch"], fresh: Any, going: Any) -> Any:
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+    return jax.tree.map(choose, fresh, going)

@@ -9,25 +9,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from simple_rl.data.batches import Batch, Buffer, History
 from simple_rl.learners import returns
-from simple_rl.policies.policy import Policy
+from simple_rl.policies.policy import ActorCritic
 from simple_rl.training.tasks import Optimizer, Task, Terms
 
 LARGEST_EXPONENT = 3.0
 
 
 class WithTarget(NamedTuple):
-    online: Policy
-    target: Policy
-
-
-def sync(target: Policy, online: Policy, rate: ArrayLike) -> Policy:
-    """Moves the target network toward the online one: all the way at a rate of 1."""
-    moved: Policy = jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, target, online)
-    return moved
+    online: ActorCritic
+    target: ActorCritic
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Targets:
     def batches(self, buffer: Buffer, key: PRNGKeyArray, step: Int[Array, ""]) -> Batch:
         return buffer.table.batch(buffer.training.draw(key, self.batch_size), self.frames, self.k)
 
-    def __call__(self, target: Policy, batch: Batch) -> Float[Array, " batch"]:
+    def __call__(self, target: ActorCritic, batch: Batch) -> Float[Array, " batch"]:
         """For the value of each window's first state."""
 
         def follow(history: History, step: tuple[Array, Array]) -> tuple[History, Array]:
@@ -70,7 +65,9 @@ def value_task(
 
     def after(weights: WithTarget, steps: Int[Array, ""]) -> WithTarget:
         rate = jnp.asarray(sync_at(steps), jnp.float32)
-        return weights._replace(target=sync(weights.target, weights.online, rate))
+        return weights._replace(
+            target=optax.incremental_update(weights.online, weights.target, rate)
+        )
 
     return Task(loss, targets.batches, optimizer, trainable=_online, after=after)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History
-from simple_rl.envs.codec import Layout, Layouts
+from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.process.errors import UsageError
 
 MAX_BINS = 2**22  # As fine as float32 can tell apart.

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from numpy.typing import NDArray
 
 from simple_rl.config.kinds import Depth, Range, Width
-from simple_rl.envs.codec import Layouts
+from simple_rl.envs.layouts import Layouts
 from simple_rl.networks.layers import Linear, parameter, rms_norm
 from simple_rl.networks.serializers import Serializers
 from simple_rl.process.errors import UsageError, check_memory

@@ -1,6 +1,8 @@
 """Joins a policy and a world model, which know nothing of each other. All of it is pure."""
 
-from typing import Any
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,83 +10,120 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from simple_rl.data.batches import Buffer, History
 from simple_rl.envs.codec import Codecs
+from simple_rl.learners.learner import Experience
 from simple_rl.learners.rollouts import Rollout, roll_out
-from simple_rl.pipeline.settings import SimPLe
-from simple_rl.policies.policy import Policy
+from simple_rl.pipeline.settings import Dreams, SimPLe
+from simple_rl.policies.distributions import Noise, Sampling
+from simple_rl.policies.policy import ActorCritic, Policy
 from simple_rl.training import devices
 from simple_rl.world.model import WorldModel
-from simple_rl.world.simulator import Dream, Rules, Simulator, restart
+from simple_rl.world.simulator import Dream, Rules, Simulator
 
 WHOLE_EPISODES, WHOLE_EPISODES_OF_FRAMES = 20, 2
 
-Learned = tuple[WorldModel, Buffer]  # The arrays that a simulated env is made of.
+
+class Learned(NamedTuple):
+    """The arrays that a simulated env is made of."""
+
+    model: WorldModel
+    buffer: Buffer
 
 
-def simulator(settings: SimPLe, codecs: Codecs, learned: Learned) -> Simulator:
-    assert settings.model is not None
-    rules = Rules(codecs, settings.reward_fn, settings.done_fn)
-    return Simulator(*learned, rules, settings.model.history, settings.policy.frames)
+@dataclass(frozen=True)
+class World:
+    """The settings that a simulated env is made of."""
+
+    frames: int
+    rules: Rules | None = None
+
+    @classmethod
+    def of(cls, settings: SimPLe, codecs: Codecs) -> "World":
+        assert settings.model is not None
+        known = settings.reward_fn, settings.done_fn
+        return cls(settings.model.history, Rules(codecs, *known) if any(known) else None)
+
+    def simulator(self, learned: Learned) -> Simulator:
+        return Simulator(*learned, self.frames, self.rules)
 
 
-def dream(
-    settings: SimPLe,
-    codecs: Codecs,
-    learned: Learned,
-    policy: Policy,
-    key: PRNGKeyArray,
-    iteration: Int[Array, ""],
-) -> Rollout:
-    """The short dreams that one iteration learns from."""
-    world, dreams = simulator(settings, codecs, learned), settings.dreams
-    worth = _disagreement_weight(settings, world.buffer, iteration)
+@dataclass(frozen=True)
+class Dreamer:
+    """Makes the short dreams that an iteration learns from."""
 
-    def reset(key: PRNGKeyArray) -> tuple[Dream, History]:
-        state = world.reset(key, dreams.count, dreams.from_beginnings)
-        return state, state.history
+    world: World
+    dreams: Dreams
+    sampling: Sampling
+    offline: bool
 
-    def step(state: Dream, action: Array, key: PRNGKeyArray) -> tuple[Dream, History, Array, Array]:
-        step_key, reset_key = jax.random.split(key)
-        state, (_, reward, terminated, info) = world.step(state, action, step_key)
-        reward += worth * info.get("disagreement", 0)
-        state = restart(terminated, reset(reset_key)[0], state)
-        return state, state.history, reward, terminated
+    @classmethod
+    def of(cls, settings: SimPLe, codecs: Codecs) -> "Dreamer":
+        world = World.of(settings, codecs)
+        return cls(world, settings.dreams, settings.learner.sampling, settings.offline)
 
-    return roll_out(reset, step, policy, settings.learner.sampling, dreams.horizon, key)
+    def experience(self, learned: Learned, iteration: Int[Array, ""]) -> Experience:
+        rollout = functools.partial(self.rollout, learned, iteration)
+        return Experience(learned.buffer, self.world.simulator(learned), rollout)
 
+    def rollout(
+        self, learned: Learned, iteration: Int[Array, ""], policy: ActorCritic, key: PRNGKeyArray
+    ) -> Rollout:
+        simulator, dreams = self.world.simulator(learned), self.dreams
+        weight = self._disagreement_weight(learned.buffer, iteration)
 
-def _disagreement_weight(settings: SimPLe, buffer: Buffer, iteration: Int[Array, ""]) -> Array:
-    """Where the model is unsure is worth a visit early on, and later worth avoiding.
+        def reset(key: PRNGKeyArray) -> tuple[Dream, History]:
+            rows = simulator.starts(key, dreams.count, dreams.from_beginnings)
+            return _begun(simulator, rows, policy)
 
-    But while nothing better or worse has been seen, caution would only keep it that way.
-    """
-    dreams = settings.dreams
-    epochs = iteration // max(dreams.iterations, 1)
-    curiosity = 0 if settings.offline else dreams.curiosity * 0.5**epochs
-    return (curiosity - dreams.penalty * buffer.has_signal) * buffer.reward_scale
+        def step(dream: Dream, action: Array, key: PRNGKeyArray) -> tuple[Dream, Any, Array, Array]:
+            dream, (observation, reward, terminated, info) = simulator.step(dream, action, key)
+            return dream, observation, reward + weight * info.get("disagreement", 0), terminated
+
+        return roll_out(reset, step, policy, self.sampling, dreams.horizon, key)
+
+    def _disagreement_weight(self, buffer: Buffer, iteration: Int[Array, ""]) -> Array:
+        """Where the model is unsure is worth a visit early on, and later worth avoiding.
+
+        But while nothing better or worse has been seen, caution would only keep it that way.
+        """
+        dreams = self.dreams
+        epochs = iteration // max(dreams.iterations, 1)
+        curiosity = 0 if self.offline else dreams.curiosity * 0.5**epochs
+        return (curiosity - dreams.penalty * buffer.has_signal) * buffer.reward_scale
 
 
 def whole_episodes(
-    settings: SimPLe,
-    codecs: Codecs,
+    world: World,
+    sampling: Sampling,
+    count: int,
     learned: Learned,
     policy: Policy,
     seed: Int[Array, ""],
     length: Int[Array, ""],
 ) -> Float[Array, ""]:
     """The mean return that the model expects of the next collection."""
-    world = simulator(settings, codecs, learned)
+    simulator = world.simulator(learned)
 
-    def step(carry: Any) -> Any:
-        number, state, going, total = carry
+    def step(now: Any) -> Any:
+        number, going, total, dream, carry = now
         action_key, step_key = jax.random.split(devices.key_at(seed, number))
-        actions, _ = policy(state.history)
-        action = actions.clip(actions.sample(action_key, settings.collection_sampling))
-        state, prediction = world.step(state, action, step_key)
+        noise = Noise.draw(policy.layout, action_key, count, sampling)
+        carry, decision = policy.act(carry, dream.observation, noise)
+        dream, prediction = simulator.step(dream, decision.action, step_key)
         total += jnp.where(going, prediction.reward, 0)
-        return number + 1, state, going & ~prediction.terminated, total
+        return number + 1, going & ~prediction.terminated, total, dream, carry
 
-    count = WHOLE_EPISODES_OF_FRAMES if settings.images else WHOLE_EPISODES
-    state = world.reset(devices.key_at(seed), count, from_beginnings=1.0)
-    first = 1, state, jnp.ones(count, bool), jnp.zeros(count)
-    totals = jax.lax.while_loop(lambda x: (x[0] <= length) & x[2].any(), step, first)[-1]
+    def unfinished(now: Any) -> Any:
+        number, going, *_ = now
+        return (number <= length) & going.any()
+
+    rows = simulator.starts(devices.key_at(seed), count, from_beginnings=1.0)
+    dream, history = _begun(simulator, rows, policy)
+    first = 1, jnp.ones(count, bool), jnp.zeros(count), dream, policy.begin(history)
+    _, _, totals, *_ = jax.lax.while_loop(unfinished, step, first)
     return jnp.mean(totals)
+
+
+def _begun(
+    simulator: Simulator, rows: Int[Array, " batch"], policy: Policy
+) -> tuple[Dream, History]:
+    return simulator.at(rows), devices.spread(simulator.buffer.table.history(rows, policy.frames))

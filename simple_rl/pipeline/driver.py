@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from simple_rl.pipeline.journal import Journal
-from simple_rl.pipeline.learning import Clone, TrainInDreams, TrainModel, TrainOnReal
-from simple_rl.pipeline.mode import Context, Mode, Span
-from simple_rl.pipeline.real import Collect, Evaluate
+from simple_rl.pipeline.collecting import Collect
+from simple_rl.pipeline.evaluating import Evaluate
+from simple_rl.pipeline.learning import Clone, TrainModel, TrainOnReal, TrainWithModel
+from simple_rl.pipeline.mode import Mode, Run, Span
 from simple_rl.pipeline.state import State
 from simple_rl.process import progress
 from simple_rl.process.errors import Error
 from simple_rl.process.signals import stop
+from simple_rl.storage.metrics import Row
 from simple_rl.storage.restarter import Restarter
 from simple_rl.training.slices import add_up
 
@@ -20,50 +21,48 @@ from simple_rl.training.slices import add_up
 Callback = Callable[[int, float | None], bool | None]
 
 
-def train_epochs(context: Context, state: State, callback: Callback | None = None) -> None:
-    in_dreams = TrainInDreams(context)
-    modes = [
-        Clone(context),
-        Collect(context),
-        TrainOnReal(context),
-        TrainModel(context),
-        in_dreams,
-        Evaluate(context),
-    ]
+def train_epochs(run: Run, state: State, callback: Callback | None = None) -> None:
+    policy = TrainWithModel(run)
+    modes = [Clone(run), Collect(run), TrainOnReal(run), TrainModel(run), policy, Evaluate(run)]
     with ThreadPoolExecutor(1) as threads:
         if state.model is not None:
-            in_dreams.compile_early(state, threads)
-        run_epochs(context, modes, state, callback)
+            policy.compile_early(state, threads)
+        run_epochs(run, modes, state, callback)
 
 
 def run_epochs(
-    context: Context, modes: Sequence[Mode], state: State, callback: Callback | None = None
+    run: Run, modes: Sequence[Mode], state: State, callback: Callback | None = None
 ) -> None:
-    journal, ledger = context.journal, context.journal.ledger
-    for epoch in range(ledger.epoch, context.settings.n_epochs):
+    counters = run.files.counters
+    for epoch in range(counters.epoch, run.settings.n_epochs):
         due = [mode for mode in modes if mode.steps(epoch)]
         for mode in due:
             stop.check()
-            first = ledger.epoch_began_at.get(mode.name, 0)
-            last = ledger.target(mode.name, mode.steps(epoch))
-            restarter = Restarter(mode.name, journal.directory.checkpoints, last)
-            if not restarter.should_skip:
-                with restarter.training_loop():
-                    span = Span(epoch, first, last - restarter.steps_to_go, last)
-                    state = _run_mode(journal, mode, state, span, closes_epoch=mode is due[-1])
-        if ledger.epoch == epoch:  # Nothing was left for its last mode to do.
-            ledger.close_epoch()
-            journal.save(state)
-        if callback and callback(epoch, ledger.score):
+            first = counters.epoch_began_at.get(mode.name, 0)
+            last = counters.target(mode.name, mode.steps(epoch))
+            restarter = Restarter(mode.name, run.files.directory.checkpoints, last)
+            if restarter.should_skip:
+                continue
+            if mode.learns:
+                run.ingest(mode.sees(epoch))
+            with restarter.training_loop():
+                span = Span(epoch, first, last - restarter.steps_to_go, last)
+                state = _run_mode(mode, state, span, restarter, closes_epoch=mode is due[-1])
+        if counters.epoch == epoch:  # Nothing was left for its last mode to do.
+            counters.close_epoch()
+            run.files.save(state)
+        if callback and callback(epoch, counters.score):
             return
 
 
-def _run_mode(journal: Journal, mode: Mode, state: State, span: Span, closes_epoch: bool) -> State:
+def _run_mode(
+    mode: Mode, state: State, span: Span, restarter: Restarter, closes_epoch: bool
+) -> State:
     """Saves on the clock, on a signal, and at the end along with the mode's row of metrics."""
-    ledger, steps = journal.ledger, span.last - span.first
+    files, counters, steps = mode.run.files, mode.run.files.counters, span.last - span.first
     label = progress.title(mode.name, span.epoch, mode.settings.n_epochs)
-    ledger.open_mode(mode.name)
-    began, step = time.monotonic() - ledger.seconds, span.now
+    counters.open_mode(mode.name)
+    began, step = time.monotonic() - counters.seconds, span.now
     try:
         with (
             progress.bar(label, span.now - span.first, steps) as show,
@@ -71,21 +70,17 @@ def _run_mode(journal: Journal, mode: Mode, state: State, span: Span, closes_epo
         ):
             for state, step, reports in work:
                 stop.unsaved_work = mode.learns
-                ledger.local_steps[mode.name] = step
-                ledger.totals = add_up(ledger.totals, reports)
-                ledger.seconds = time.monotonic() - began
+                counters.local_steps = restarter.counts_at(step)
+                counters.totals = add_up(counters.totals, reports)
+                counters.seconds = time.monotonic() - began
                 show(step - span.first)
-                if journal.due and step < span.last:
-                    journal.save(state)
+                if files.due and step < span.last:
+                    files.save(state)
                     stop.check()
-        row = {name: total / steps for name, total in ledger.totals.items()}
+        row = {name: total / steps for name, total in counters.totals.items()}
         row = {"steps": steps * mode.steps_in_each(), **row, **mode.finish(state, span)}
-        row = ledger.close_mode(mode.name, row, seconds=time.monotonic() - began)
-        if mode.changes_policy or closes_epoch:
-            journal.export(state)
-        if closes_epoch:
-            ledger.close_epoch()
-        journal.save(state, row)
+        row = counters.close_mode(mode.name, row, seconds=time.monotonic() - began)
+        _save_finished(mode, state, row, closes_epoch)
     except FloatingPointError as error:
         raise Error(
             f"in {mode.name}, at its step {getattr(error, 'step', step)} (epoch {span.epoch}): "
@@ -93,3 +88,16 @@ def _run_mode(journal: Journal, mode: Mode, state: State, span: Span, closes_epo
         ) from error
     progress.announce(label, row)
     return state
+
+
+def _save_finished(mode: Mode, state: State, row: Row, closes_epoch: bool) -> None:
+    files, counters = mode.run.files, mode.run.files.counters
+    if isinstance(mode, Evaluate):
+        counters.eval_steps = sum(score["length"] for score in files.scores)
+        if row["return"] == counters.best_return:
+            files.export(state, best=True)
+    if mode.changes_policy or closes_epoch:
+        files.export(state)
+    if closes_epoch:
+        counters.close_epoch()
+    files.save(state, row)

@@ -11,15 +11,18 @@ from numpy.typing import NDArray
 
 from simple_rl.data.episodes import INITIAL, EpisodeStore
 from simple_rl.data.replay import Replay
-from simple_rl.pipeline import dreaming, request
+from simple_rl.pipeline import request
+from simple_rl.pipeline.dreaming import Learned, World
 from simple_rl.pipeline.state import MODEL_WEIGHTS, stored_codecs
 from simple_rl.process.errors import UsageError
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
+from simple_rl.storage.counters import Counters
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.ledger import Ledger, Manifest
+from simple_rl.storage.manifest import Manifest
 from simple_rl.training import devices
-from simple_rl.world.simulator import Dream, Simulator
+from simple_rl.training.compiling import compiled
+from simple_rl.world.simulator import Dream
 
 
 class Replayed(NamedTuple):
@@ -42,48 +45,48 @@ class TrainedWorld:
         directory = RunDirectory.existing(path)
         self.settings, self.codecs = request.stored(directory).settings, stored_codecs(directory)
         saved = Checkpoints(directory.checkpoints).newest()
-        ledger = Ledger(**saved.notes) if saved else Ledger()
-        trained = ledger.local_steps.get("world_model") or self.settings.initial_model
-        if self.settings.model is None or saved is None or not trained or not ledger.metrics_size:
+        counters = Counters(**saved.notes) if saved else Counters()
+        trained = counters.local_steps.get("world_model") or self.settings.initial_model
+        if self.settings.model is None or saved is None or not trained or not counters.metrics_size:
             raise UsageError(f"{path} has no trained world model")
         template = self.settings.model.create(self.codecs.layouts, np.random.default_rng(0))
         self.members: int = getattr(self.settings.model, "members", 1)
-        store = EpisodeStore(directory.episodes, ledger.episode_sizes)
-        steps = sum(store.steps(epoch) for epoch in range(INITIAL, ledger.epoch + 1))
+        store = EpisodeStore(directory.episodes, counters.episode_sizes)
+        steps = sum(store.steps(epoch) for epoch in range(INITIAL, counters.epoch + 1))
         held_out, clip = self.settings.trainer.held_out, self.settings.reward_clip
         self.replay = Replay(self.codecs, steps, held_out, reward_clip=clip)
-        for epoch in range(INITIAL, ledger.epoch + 1):
+        for epoch in range(INITIAL, counters.epoch + 1):
             self.replay.extend(store.episodes(epoch))
         self.buffer = self.replay.buffer()
         weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
-        self.arrays: dreaming.Learned = jax.device_put((weights, self.buffer))
+        self.arrays: Learned = jax.device_put(Learned(weights, self.buffer))
+        self.recipe = World.of(self.settings, self.codecs)
         self.time_limit: int | None = Manifest.read(directory).time_limit
-
-    def simulator(self, arrays: dreaming.Learned) -> Simulator:
-        return dreaming.simulator(self.settings, self.codecs, arrays)
 
     def replayed(self, rows: NDArray[np.int32], steps: int, copies: int) -> Replayed:
         """An ensemble's members each dream the same number of the copies."""
+        steps = int(steps)
         copies = -(-copies // self.members) * self.members
+        replay = compiled("replay", _replay, self.recipe, steps, copies)
+        return Replayed(*jax.device_get(replay(self.arrays, rows)))
 
-        def replay(arrays: dreaming.Learned, rows: Int[Array, " starts"]) -> Any:
-            world, table = self.simulator(arrays), arrays[1].table
 
-            def step(dream: Dream, each: tuple[Array, Array]) -> tuple[Dream, Any]:
-                dream, prediction = world.step(dream, each[0], devices.key_at(0, each[1]))
-                return dream, prediction[:3]
+def _replay(
+    world: World, steps: int, copies: int, learned: Learned, rows: Int[Array, " starts"]
+) -> Any:
+    simulator, table = world.simulator(learned), learned.buffer.table
 
-            real = table.batch(rows, 1, steps)
-            actions = jnp.repeat(real.actions, copies, axis=0).swapaxes(0, 1)
-            first = world.at(jnp.repeat(rows, copies))
-            dreamed = jax.lax.scan(step, first, (actions, jnp.arange(steps)))[1]
-            return (
-                *(table.observations[rows], real.observations, real.rewards),
-                jnp.arange(steps) < table.remaining[rows][:, None],
-                *(
-                    x.swapaxes(0, 1).reshape(len(rows), copies, steps, *x.shape[2:])
-                    for x in dreamed
-                ),
-            )
+    def step(dream: Dream, each: tuple[Array, Array]) -> tuple[Dream, Any]:
+        action, number = each
+        dream, prediction = simulator.step(dream, action, devices.key_at(0, number))
+        return dream, (prediction.observation, prediction.reward, prediction.terminated)
 
-        return Replayed(*jax.device_get(jax.jit(replay)(self.arrays, rows)))
+    real = table.batch(rows, 1, steps)
+    actions = jnp.repeat(real.actions, copies, axis=0).swapaxes(0, 1)
+    first = simulator.at(jnp.repeat(rows, copies))
+    _, dreamed = jax.lax.scan(step, first, (actions, jnp.arange(steps)))
+    return (
+        *(table.observations[rows], real.observations, real.rewards),
+        jnp.arange(steps) < table.remaining[rows][:, None],
+        *(x.swapaxes(0, 1).reshape(len(rows), copies, steps, *x.shape[2:]) for x in dreamed),
+    )

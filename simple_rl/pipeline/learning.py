@@ -7,21 +7,23 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from simple_rl.data.batches import Table
+from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL
 from simple_rl.learners import rollouts
-from simple_rl.learners.learner import Agent, Clock
+from simple_rl.learners.learner import Agent, Algorithm, Experience
 from simple_rl.pipeline import dreaming
-from simple_rl.pipeline.mode import Context, Mode, Span, Work
+from simple_rl.pipeline.dreaming import Dreamer, Learned, World
+from simple_rl.pipeline.mode import Mode, Span, Work
 from simple_rl.pipeline.state import State, model_loop, trunk_to_model, trunk_to_policy
 from simple_rl.process import seeds
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
+from simple_rl.training.compiling import compiled
 from simple_rl.training.loop import Loop
-from simple_rl.training.slices import Ramp, Slices
-from simple_rl.training.tasks import Scalars
+from simple_rl.training.slices import Clock, Ramp, Slices, Step
+from simple_rl.training.tasks import Scalars, Task
 from simple_rl.training.update import train_step
 
 LONGEST_DREAM = 10_000  # Of the whole episodes that are dreamed to be compared with real ones.
@@ -45,9 +47,9 @@ class TrainModel(Mode):
     def work(self, state: State, span: Span) -> Work:
         settings, model = self.settings, state.model
         assert model is not None
-        buffer = self.context.buffer(span.epoch)
+        buffer = self.run.buffer
         if span.now == span.first:
-            weights = jax.device_get(model.weights).adapted(self.context.replay.statistics())
+            weights = jax.device_get(model.weights).adapted(self.run.replay.statistics())
             model = model._replace(weights=weights)
         rate = settings.trainer.later_rate if span.epoch > settings.model_free_epochs else 1.0
         ramp = Ramp(span.first, span.last, rate, rate * settings.trainer.final_rate)
@@ -57,7 +59,7 @@ class TrainModel(Mode):
 
     def finish(self, state: State, span: Span) -> Row:
         assert state.model is not None
-        buffer = self.context.buffer(span.epoch)
+        buffer = self.run.buffer
         return self._loop.evaluate(state.model.weights, buffer) if int(buffer.held_out.size) else {}
 
 
@@ -66,14 +68,13 @@ class TrainPolicy(Mode):
 
     changes_policy = True
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        seed = seeds.derive(self.settings.seed, self.name)
-        self._slices = Slices(self._iteration, self.name, seed)
-
     @abc.abstractmethod
-    def _iteration(self, agent: Agent, data: Any, *clock: Any) -> tuple[Agent, Scalars]:
-        """One local step, as a pure function. `clock` holds the fields of a `Clock`."""
+    def _iteration(self) -> Step:
+        """One local step, as a pure function."""
+
+    @functools.cached_property
+    def _slices(self) -> Slices:
+        return Slices(self._iteration(), self.name, seeds.derive(self.settings.seed, self.name))
 
     def _train(self, state: State, data: Any, span: Span) -> Work:
         settings = self.settings
@@ -88,25 +89,15 @@ class TrainPolicy(Mode):
     def _adapted(self, state: State, span: Span) -> State:
         if span.now > span.first:
             return state
-        steps = self.context.journal.ledger.local_steps
-        trained = any(steps.get(mode.name) for mode in (Clone, TrainOnReal, TrainInDreams))
-        policy = jax.device_get(state.agent.policy).adapted(
-            self.context.replay.statistics(), trained
-        )
+        steps = self.run.files.counters.local_steps
+        trained = any(steps.get(mode.name) for mode in (Clone, TrainOnReal, TrainWithModel))
+        policy = jax.device_get(state.agent.policy).adapted(self.run.replay.statistics(), trained)
         return state._replace(agent=state.agent._replace(policy=policy))
 
 
-class TrainInDreams(TrainPolicy):
+class TrainWithModel(TrainPolicy):
     name = "policy"
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._compiling: Future[None] | None = None
-
-        def dreamed_return(*arguments: Any) -> Array:
-            return dreaming.whole_episodes(self.settings, context.codecs, *arguments)
-
-        self._dreamed_return = jax.jit(dreamed_return)
+    _compiling: Future[None] | None = None
 
     def steps(self, epoch: int) -> int:
         dreams = self.settings.dreams
@@ -119,34 +110,36 @@ class TrainInDreams(TrainPolicy):
     def compile_early(self, state: State, threads: ThreadPoolExecutor) -> None:
         """While the first steps are collected and the model compiles. Only shapes matter here."""
         assert state.model is not None
-        data = state.model.weights, self.context.replay.buffer()
+        data = Learned(state.model.weights, self.run.buffer)
         self._compiling = threads.submit(self._slices.compile, state.agent, data)
 
     def work(self, state: State, span: Span) -> Work:
         assert state.model is not None
         if self._compiling:
             self._compiling.result()
-        data = state.model.weights, self.context.buffer(span.epoch)
+        data = Learned(state.model.weights, self.run.buffer)
         if span.now == 0 and (self.settings.policy_from_model or self.settings.share_trunk):
             state = trunk_to_policy(state, both_towers=self.settings.policy_from_model)
         return self._train(self._adapted(state, span), data, span)
 
     def finish(self, state: State, span: Span) -> Row:
         assert state.model is not None
-        context = self.context
-        length = min(context.envs.time_limit or context.replay.longest_episode, LONGEST_DREAM)
-        world = state.model.weights, context.buffer(span.epoch)
-        arrays = devices.replicate((world, state.agent.policy))
+        run = self.run
+        length = min(run.time_limit or run.replay.longest_episode, LONGEST_DREAM)
+        arrays = devices.replicate((Learned(state.model.weights, run.buffer), state.agent.policy))
         seed = np.uint32(seeds.derive(self.settings.seed, "dreamed return", span.epoch))
         return {"dreamed_return": float(self._dreamed_return(*arrays, seed, np.int32(length)))}
 
-    def _iteration(self, agent: Agent, data: Any, *clock: Any) -> tuple[Agent, Scalars]:
-        dream_key, key = jax.random.split(clock[0])
-        rollout = dreaming.dream(
-            self.settings, self.context.codecs, data, agent.policy, dream_key, clock[1]
-        )
-        agent, report = self.settings.learner.update(agent, rollout, Clock(key, *clock[1:]))
-        return agent, report | {"reward_per_step": rollout.outcomes.rewards.mean()}
+    @functools.cached_property
+    def _dreamed_return(self) -> Any:
+        settings = self.settings
+        count = dreaming.WHOLE_EPISODES_OF_FRAMES if settings.images else dreaming.WHOLE_EPISODES
+        world, sampling = World.of(settings, self.run.codecs), settings.collection_sampling
+        return compiled("dreamed_return", dreaming.whole_episodes, world, sampling, count)
+
+    def _iteration(self) -> Step:
+        dreamer = Dreamer.of(self.settings, self.run.codecs)
+        return functools.partial(_with_model, self.settings.learner, dreamer)
 
 
 class TrainOnReal(TrainPolicy):
@@ -161,16 +154,11 @@ class TrainOnReal(TrainPolicy):
         return self.settings.real_steps_per_epoch
 
     def work(self, state: State, span: Span) -> Work:
-        table = self.context.buffer(span.epoch).table
-        rows = self.context.replay.step_rows()[-self.settings.real_steps_per_epoch :]
-        return self._train(self._adapted(state, span), (table, rows), span)
+        rows = self.run.replay.step_rows()[-self.settings.real_steps_per_epoch :]
+        return self._train(self._adapted(state, span), (self.run.buffer, rows), span)
 
-    def _iteration(
-        self, agent: Agent, data: tuple[Table, Array], *clock: Any
-    ) -> tuple[Agent, Scalars]:
-        rollout_key, key = jax.random.split(clock[0])
-        rollout = rollouts.recorded(*data, agent.policy, self.settings.policy.frames, rollout_key)
-        return self.settings.learner.update(agent, rollout, Clock(key, *clock[1:]))
+    def _iteration(self) -> Step:
+        return functools.partial(_on_real, self.settings.learner)
 
 
 class Clone(TrainPolicy):
@@ -181,16 +169,35 @@ class Clone(TrainPolicy):
     def steps(self, epoch: int) -> int:
         return self.settings.cloning.steps if epoch == 0 else 0
 
+    def sees(self, epoch: int) -> int:
+        return INITIAL
+
     def work(self, state: State, span: Span) -> Work:
-        buffer = self.context.buffer(INITIAL)
         state = self._adapted(state, span)
         # Cloning has an optimiser of its own, whose state stands in for the learner's memory.
         cloner = state._replace(agent=Agent(state.agent.policy, state.cloning))
-        for after, step, reports in self._train(cloner, buffer, span):
+        for after, step, reports in self._train(cloner, self.run.buffer, span):
             agent = state.agent._replace(policy=after.agent.policy)
             yield after._replace(agent=agent, cloning=after.agent.memory), step, reports
 
-    def _iteration(self, agent: Agent, data: Any, *clock: Any) -> tuple[Agent, Scalars]:
-        task = self.settings.cloning.task(self.settings.policy.frames)
-        policy, memory, report = train_step(task, *agent, data, *clock)
-        return Agent(policy, memory), report
+    def _iteration(self) -> Step:
+        return functools.partial(_imitate, self.settings.cloning.task(self.settings.policy.frames))
+
+
+def _with_model(
+    learner: Algorithm, dreamer: Dreamer, agent: Agent, learned: Learned, clock: Clock
+) -> tuple[Agent, Scalars]:
+    return learner.learn_from(agent, dreamer.experience(learned, clock.iteration), clock)
+
+
+def _on_real(
+    learner: Algorithm, agent: Agent, data: tuple[Buffer, Int[Array, " steps"]], clock: Clock
+) -> tuple[Agent, Scalars]:
+    buffer, newest = data
+    rollout = functools.partial(rollouts.recorded, buffer.table, newest)
+    return learner.learn_from(agent, Experience(buffer, None, rollout), clock)
+
+
+def _imitate(task: Task, agent: Agent, buffer: Buffer, clock: Clock) -> tuple[Agent, Scalars]:
+    policy, memory, report = train_step(task, *agent, buffer, *clock)
+    return Agent(policy, memory), report

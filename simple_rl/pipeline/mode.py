@@ -10,34 +10,34 @@ from simple_rl.data.episodes import INITIAL
 from simple_rl.data.replay import Replay
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.workers import RealEnvs
-from simple_rl.pipeline.journal import Journal
+from simple_rl.pipeline.run_files import RunFiles
 from simple_rl.pipeline.settings import SimPLe
 from simple_rl.pipeline.state import State
-from simple_rl.policies.acting import Actor
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 from simple_rl.training.slices import Reports
 
 
 @dataclass
-class Context:
+class Run:
+    """An open run."""
+
     settings: SimPLe
     codecs: Codecs
-    envs: RealEnvs
-    journal: Journal
-    actor: Actor
+    time_limit: int | None
+    envs: RealEnvs | None  # None where no real step is to be taken.
+    files: RunFiles
     replay: Replay
-    _next_epoch: int = INITIAL
-    _buffer: Buffer | None = None
+    buffer: Buffer  # The steps that have been ingested, on the device.
+    ingested: int = INITIAL - 1
 
-    def buffer(self, epoch: int) -> Buffer:
-        """The real steps up to the end of `epoch`, on the device."""
-        while self._next_epoch <= epoch:
-            episodes = self.journal.store.episodes(self._next_epoch)
-            self.replay.extend(episodes, initial=self._next_epoch == INITIAL)
-            self._next_epoch, self._buffer = self._next_epoch + 1, None
-        self._buffer = self._buffer or devices.replicate(self.replay.buffer())
-        return self._buffer
+    def ingest(self, epoch: int) -> None:
+        """Brings the stored episodes up to the end of `epoch` into the replay and the buffer."""
+        epochs = range(self.ingested + 1, epoch + 1)
+        for each in epochs:
+            self.replay.extend(self.files.episodes.episodes(each), initial=each == INITIAL)
+        if epochs:
+            self.buffer, self.ingested = devices.replicate(self.replay.buffer()), epoch
 
 
 class Span(NamedTuple):
@@ -55,15 +55,19 @@ Work = Generator[tuple[State, int, Reports], None, None]
 
 class Mode(abc.ABC):
     name: str
-    learns = True  # Whether its progress is lost unless a checkpoint is saved.
+    learns = True  # Whether it reads the buffer, and its progress is lost unless it is saved.
     changes_policy = False
 
-    def __init__(self, context: Context) -> None:
-        self.context, self.settings = context, context.settings
+    def __init__(self, run: Run) -> None:
+        self.run, self.settings = run, run.settings
 
     @abc.abstractmethod
     def steps(self, epoch: int) -> int:
         """How many local steps the mode takes in this epoch."""
+
+    def sees(self, epoch: int) -> int:
+        """The last epoch whose real steps it learns from."""
+        return epoch
 
     @abc.abstractmethod
     def work(self, state: State, span: Span) -> Work:

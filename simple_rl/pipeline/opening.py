@@ -8,19 +8,18 @@ from contextlib import ExitStack, closing, contextmanager
 from simple_rl.data.episodes import INITIAL
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
-from simple_rl.envs import making
+from simple_rl.envs import images, making, spaces
 from simple_rl.envs.codec import Codecs, ImageCodec
 from simple_rl.envs.workers import RealEnvs
-from simple_rl.pipeline import request
-from simple_rl.pipeline.journal import Journal
-from simple_rl.pipeline.mode import Context
+from simple_rl.pipeline import changes
+from simple_rl.pipeline.mode import Run
+from simple_rl.pipeline.run_files import RunFiles
 from simple_rl.pipeline.settings import Resolved, SimPLe
 from simple_rl.pipeline.state import State, first_state, stored_codecs, with_earlier_model
-from simple_rl.policies.acting import Actor
-from simple_rl.process.errors import check_memory
+from simple_rl.process.errors import UsageError, check_memory
 from simple_rl.process.signals import stop
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.ledger import Manifest
+from simple_rl.storage.manifest import Manifest
 from simple_rl.training import devices
 from simple_rl.world.simulator import Rules
 
@@ -35,7 +34,7 @@ def opened(
     factory: making.Factory | None = None,
     accept_changes: bool = False,
     acting: Codecs | None = None,
-) -> Iterator[tuple[Context, State] | None]:
+) -> Iterator[tuple[Run, State] | None]:
     """The run, locked and ready to go on, or None if it is finished.
 
     `acting` has the spaces of a policy from elsewhere that is to act in the env.
@@ -47,57 +46,74 @@ def opened(
         changed = False
         if resuming := directory.begun:
             stack.enter_context(directory.locked())
-            changed = request.check_changes(directory, resolved, accept_changes)
-        journal = Journal(directory, resolved)
-        if journal.finished and not changed:
+            changed = changes.check(directory, resolved, accept_changes)
+        files = RunFiles(directory, resolved)
+        if files.finished and not changed:
             # It still takes harmless changes, and gets back a policy or a view that it lost.
-            with journal.writing(stored_codecs(directory), Manifest.read(directory).time_limit):
+            with files.writing(stored_codecs(directory), Manifest.read(directory).time_limit):
                 log.info("%s is finished; raise SimPLe.n_epochs to train on", directory.path)
             yield None
             return
 
-        workers = min(settings.real_workers or os.cpu_count() or 1, settings.real_streams)
-        envs = stack.enter_context(closing(RealEnvs(making.maker(settings.env, factory), workers)))
-        codecs = Codecs.of(*envs.spaces, settings.images)
+        envs = None
+        if factory or settings.env.id or not settings.offline or settings.eval.episodes:
+            workers = min(settings.real_workers or os.cpu_count() or 1, settings.real_streams)
+            make = making.maker(settings.env, factory)
+            envs = stack.enter_context(closing(RealEnvs(make, workers)))
+        observations, actions, time_limit = envs.spaces if envs else _spaces(settings, directory)
+        codecs = Codecs.of(observations, actions, settings.images)
+        if codecs.observation.layout.mixed:
+            images.only_image(observations)  # No model or policy reads such a tree yet.
         if resuming:
             codecs.check_same(stored_codecs(directory), f"the run {directory.path}")
         if acting:
             codecs.check_same(acting, "the policy")
         initial = []
-        if settings.initial_episodes and not journal.store.entries(INITIAL):
+        if settings.initial_episodes and not files.episodes.entries(INITIAL):
             initial = read_episodes(settings.initial_episodes, codecs)
-        replay = _replay(settings, codecs, journal, sum(episode.steps for episode in initial))
-        state = _state(settings, codecs, journal)
+        replay = _replay(settings, codecs, files, sum(episode.steps for episode in initial))
+        state = _state(settings, codecs, files)
 
         stop.check()
         if not resuming:
             stack.enter_context(directory.locked())
             directory.check_still_new()
-        stack.enter_context(journal.writing(codecs, envs.time_limit))
+        stack.enter_context(files.writing(codecs, time_limit))
         if initial:
-            journal.store.add_initial(initial)
+            files.episodes.add_initial(initial)
             initial.clear()
-        if not journal.saved:
-            journal.save(state)
-        actor = Actor(state.agent.policy, settings.policy.frames)
-        yield Context(settings, codecs, envs, journal, actor, replay), state
+        if not files.journal.saved:
+            files.save(state)
+        yield Run(settings, codecs, time_limit, envs, files, replay, replay.buffer()), state
 
 
-def _state(settings: SimPLe, codecs: Codecs, journal: Journal) -> State:
+def _spaces(settings: SimPLe, directory: RunDirectory) -> spaces.Spaces:
+    """Without an env: those of the run itself, or of the run that gave it its episodes."""
+    source = directory if directory.begun else RunDirectory(settings.initial_episodes or "")
+    if not source.begun:
+        raise UsageError(
+            "no env is named: give --env, or set Env.id. Only episodes from a run or from "
+            "`collect` bring their own spaces"
+        )
+    observation, action = stored_codecs(source)
+    return spaces.Spaces(observation.space, action.space, Manifest.read(source).time_limit)
+
+
+def _state(settings: SimPLe, codecs: Codecs, files: RunFiles) -> State:
     Rules(codecs, settings.reward_fn, settings.done_fn).check()
-    state = journal.restore(first_state(settings, codecs))
-    if settings.initial_model and not journal.saved:
+    state = files.journal.restore(first_state(settings, codecs))
+    if settings.initial_model and not files.journal.saved:
         return with_earlier_model(state, settings.initial_model, codecs)
     return state
 
 
-def _replay(settings: SimPLe, codecs: Codecs, journal: Journal, initial_steps: int) -> Replay:
+def _replay(settings: SimPLe, codecs: Codecs, files: RunFiles, initial_steps: int) -> Replay:
     """With room for the whole run: the same room, wherever the run was cut."""
     layout = codecs.observation.layout
     each = BYTES_OF_ACTIVATIONS + settings.policy.frames * max(4 * layout.features, layout.bytes)
     examples = max(settings.dreams.count * settings.dreams.horizon, settings.trainer.batch_size)
     check_memory(examples * each, f"batches of {examples:,} dreamed or real steps")
-    store, now, per_epoch = journal.store, journal.ledger.epoch, settings.real_steps_per_epoch
+    store, now, per_epoch = files.episodes, files.counters.epoch, settings.real_steps_per_epoch
     beyond = (max(store.steps(epoch) - per_epoch * (epoch >= now), 0) for epoch in store.epochs)
     steps = initial_steps + sum(beyond) + (settings.n_epochs - now) * per_epoch
     if isinstance(codecs.observation, ImageCodec):

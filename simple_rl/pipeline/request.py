@@ -1,7 +1,5 @@
 """From what the user asked for to the settings of a run, new or resumed."""
 
-import dataclasses
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -12,15 +10,11 @@ from typing import Any
 from simple_rl.config import reading
 from simple_rl.config.binding import Builder
 from simple_rl.envs import games, images, making, spaces
-from simple_rl.pipeline.settings import KNOWN, Resolved, SimPLe, resolve
-from simple_rl.process.errors import UsageError
+from simple_rl.pipeline import conflicts
+from simple_rl.pipeline.settings import KNOWN, Resolved, resolve
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.ledger import Manifest
-
-log = logging.getLogger(__name__)
-HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
-READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model")  # Too late to change.
+from simple_rl.storage.manifest import Manifest
 
 
 def requested(
@@ -45,7 +39,7 @@ def requested(
         table = reading.read([source], lines)
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
     resolved = resolve(_anchored(table), _import_folders([run for run in runs if run]))
-    check(resolved.settings)
+    conflicts.check(resolved.settings)
     return resolved, directory or _default_directory(sources, env, table)
 
 
@@ -56,6 +50,10 @@ def _general_preset(asked: reading.Config, env: str | making.Factory | None) -> 
         return "atari_cpu"
     if "MinAtar/" in (settings.id or ""):
         return "minatar"
+    if settings.id is None and not callable(env):  # The spaces will come with the episodes.
+        source = asked.bindings.get("SimPLe.initial_episodes")
+        run = RunDirectory(str(source.value)) if source else None
+        return "images" if run and run.begun and "images" in Manifest.read(run).spaces else "base"
     with closing(making.maker(settings, env if callable(env) else None)()) as made:
         parts = [leaf for _, leaf in spaces.leaves(made.observation_space)]
     return "images" if any(map(images.looks_like_image, parts)) else "base"
@@ -65,84 +63,6 @@ def stored(directory: RunDirectory) -> Resolved:
     return resolve(
         reading.read_stored(Manifest.read(directory).config), _import_folders([directory])
     )
-
-
-def check_changes(directory: RunDirectory, new: Resolved, accept: bool = False) -> bool:
-    """Whether `new` changes the run in a way that matters. Unless accepted, that is refused."""
-    old = stored(directory)
-    differences = {
-        key: f"  {key}: {old.values.get(key, 'unset')} -> {new.values.get(key, 'unset')}"
-        for key in sorted({*old.values, *new.values})
-        if old.values.get(key) != new.values.get(key)
-        and not key.startswith(HARMLESS)
-        and not (key == "SimPLe.n_epochs" and new.settings.n_epochs > old.settings.n_epochs)
-    }
-    fixed = new.settings.recording or any(key in differences for key in READ_ONCE)
-    if differences and (fixed or not accept):
-        way = "Choose" if fixed else "Pass --accept-changes to go on with the new ones, or choose"
-        lines = [f"{directory.path} holds a run with other settings:", *differences.values()]
-        raise UsageError("\n".join([*lines, f"{way} another --output-dir"]))
-    return bool(differences)
-
-
-def check(settings: SimPLe) -> None:
-    """Refuses settings that are each in range but cannot work together."""
-    has_data, trainer = settings.initial_episodes is not None, settings.trainer
-    with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
-    wanting = [name for name in with_model if getattr(settings, name)]
-    members, parts = getattr(settings.model, "members", 1), trainer.optimizer.micro_batches
-    readers = [each for each in (settings.model, settings.policy) if each]
-    misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
-    problems = {
-        f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
-        "start from the preset images for images, and from base for vectors": misfits,
-        "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
-            settings.offline and not settings.cloning.steps and not (has_data and settings.model)
-        ),
-        "SimPLe.real_streams is larger than SimPLe.real_steps_per_epoch": (
-            0 < settings.real_steps_per_epoch < settings.real_streams
-        ),
-        f"learning from real steps needs SimPLe.temperature = 1, not {settings.temperature}": (
-            settings.learns_from_real(0) and settings.temperature != 1
-        ),
-        "Cloning.steps and SimPLe.initial_share need SimPLe.initial_episodes": (
-            not has_data and (settings.cloning.steps or settings.initial_share is not None)
-        ),
-        f"SimPLe.{', '.join(wanting)} needs a SimPLe.model": wanting and settings.model is None,
-        f"each batch, and equally each micro-batch, must serve all {members} ensemble members": (
-            trainer.batch_size < members or (parts > 1 and trainer.batch_size % (parts * members))
-        ),
-        "SimPLe.policy_from_model would overwrite what cloning or model-free epochs taught": (
-            settings.policy_from_model and (settings.cloning.steps or settings.model_free_epochs)
-        ),
-        "SimPLe.final_epoch_decay acts on dreamed iterations, and the last epoch has none": (
-            settings.final_epoch_decay and not settings.dreams_in(settings.n_epochs - 1)
-        ),
-        "this learner does not sample, so SimPLe.temperature would have no effect": (
-            settings.temperature != 1 and not settings.learner.sampling.temperature
-        ),
-    }
-    for problem, present in problems.items():
-        if present:
-            raise UsageError(problem)
-    if settings.model and members == 1 and settings.offline:
-        log.warning("dreams go unpenalised unless the model reports its disagreement")
-
-
-def portable(env: making.Env) -> making.Env:
-    """The env as a policy file names it: not at all, if that would take code or a path."""
-    plain = env.id is not None and not making.names_code(env.id)
-    if plain and all(_is_plain(value) for value in env.kwargs.values()):
-        return dataclasses.replace(env, repeatable=True)
-    return dataclasses.replace(env, id=None, kwargs={}, legacy_gym=False, repeatable=True)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    if isinstance(value, str):
-        return not re.search(r"[/\\]", value)
-    return value is None or isinstance(value, int | float)
 
 
 def _anchored(table: reading.Config) -> reading.Config:

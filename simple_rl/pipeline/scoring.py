@@ -14,7 +14,7 @@ from simple_rl.config import reading
 from simple_rl.config.binding import Builder
 from simple_rl.envs import making
 from simple_rl.envs.codec import Codecs
-from simple_rl.pipeline import real, request
+from simple_rl.pipeline import evaluating, request
 from simple_rl.pipeline.settings import Eval
 from simple_rl.policies.saved import load_policy
 from simple_rl.process import progress, seeds
@@ -55,9 +55,11 @@ def evaluate(
             for number in range(episodes):
                 played = _Filmed(made, on_frame) if on_frame and number == 0 else made
                 episode_seed, name = seeds.derive(seed, "evaluate", number), f"episode {number}"
-                scores.append(real.score(played, codecs, policy.player, episode_seed, limit, name))
+                scores.append(
+                    evaluating.score(played, codecs, policy.player, episode_seed, limit, name)
+                )
                 show(number + 1)
-    real.warn_of_cut(scores, limit)
+    evaluating.warn_of_cut(scores, limit)
     returns = [score["return"] for score in scores]
     return {
         "mean_return": float(np.mean(returns)),

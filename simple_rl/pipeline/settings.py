@@ -15,7 +15,7 @@ from simple_rl.envs.images import Images
 from simple_rl.envs.making import Env
 from simple_rl.learners.cloning import Cloning
 from simple_rl.learners.dqn import DQN
-from simple_rl.learners.learner import Learner
+from simple_rl.learners.learner import Algorithm
 from simple_rl.learners.ppo import PPO
 from simple_rl.learners.reinforce import REINFORCE
 from simple_rl.networks.transformer import Transformer
@@ -96,7 +96,7 @@ class SimPLe:
     recording: str | None = None  # Set by `collect`: who chose the actions.
     model: ModelSettings | None = part("Ensemble", Ensemble())
     policy: PolicySettings = part("MLPPolicy", MLPPolicy())
-    learner: Learner = part("PPO", PPO())
+    learner: Algorithm = part("PPO", PPO())
     env: Env = part("Env", Env())
     images: Images | None = None
     trainer: Trainer = part("world_model/Trainer", Trainer())

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
-from simple_rl.data.batches import Batch, Buffer
+from simple_rl.data.batches import Batch, Windows
 from simple_rl.envs.codec import Codecs
-from simple_rl.learners.learner import Agent
+from simple_rl.learners.learner import Agent, Algorithm
 from simple_rl.pipeline.settings import SimPLe
+from simple_rl.policies.policy import Policy
 from simple_rl.process import seeds
 from simple_rl.process.errors import UsageError
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.ledger import Manifest
+from simple_rl.storage.manifest import Manifest
+from simple_rl.training.compiling import compiled
 from simple_rl.training.loop import Loop, TrainState
-from simple_rl.training.tasks import Batches, EvalTask, Task, Terms
+from simple_rl.training.tasks import EvalTask, Task, Terms
 from simple_rl.training.warm_start import take_weights
 from simple_rl.world.model import WorldModel
 
@@ -37,42 +39,54 @@ def model_loop(settings: SimPLe) -> Loop:
     """The supervised trainer, set to train the world model on windows of the buffer."""
     trainer, model = settings.trainer, settings.model
     assert model is not None
-
-    def loss(weights: WorldModel, batch: Batch, keys: PRNGKeyArray) -> Terms:
-        return weights.loss(batch, keys)
-
-    def batches(pool: str) -> Batches:
-        def draw(buffer: Buffer, key: PRNGKeyArray, step: jax.Array) -> Batch:
-            rows = getattr(buffer, pool).draw(key, trainer.batch_size)
-            return buffer.table.batch(rows, model.history, model.steps)
-
-        return draw
-
+    window = trainer.batch_size, model.history, model.steps
     return Loop(
-        [Task(loss, batches("training"), trainer.optimizer, after=lambda x, n: x.after(n))],
-        [EvalTask(loss, batches("held_out"), trainer.held_out_batches)],
+        [Task(_loss, Windows("training", *window), trainer.optimizer, after=_after)],
+        [EvalTask(_loss, Windows("held_out", *window), trainer.held_out_batches)],
         seed=seeds.derive(settings.seed, "world_model"),
         name="world_model",
     )
+
+
+def _loss(model: WorldModel, batch: Batch, keys: PRNGKeyArray) -> Terms:
+    return model.loss(batch, keys)
+
+
+def _after(model: WorldModel, steps: Int[Array, ""]) -> WorldModel:
+    return model.after(steps)
 
 
 def first_state(settings: SimPLe, codecs: Codecs) -> State:
     def generator(name: str) -> np.random.Generator:
         return np.random.default_rng(seeds.derive(settings.seed, name, "weights"))
 
-    settings.learner.check(codecs.layouts.action)
-    policy = settings.policy.create(codecs.layouts, generator("policy"))
-    model = settings.model and settings.model.create(codecs.layouts, generator("world_model"))
+    learner, layouts = settings.learner, codecs.layouts
+    learner.check(layouts.action)
+    policy = settings.policy.create(layouts, generator("policy"))
+    model = settings.model and settings.model.create(layouts, generator("world_model"))
+    networks = learner.first_networks(policy, layouts, generator("learner"))
     if settings.policy_from_model or settings.share_trunk:
-        _check_trunks(model, policy.actor, settings)
-
-    def start(model: WorldModel | None, policy: Any) -> State:
-        trained = None if model is None else model_loop(settings).start(model)
-        cloning = settings.cloning.task(1).start(policy) if settings.cloning.steps else None
-        return State(trained, Agent(policy, settings.learner.start(policy)), cloning)
-
-    state: State = jax.device_get(jax.jit(start)(model, policy))
+        _check_trunks(model, getattr(policy, "actor", None), settings)
+    modelling = model_loop(settings).tasks[0] if model else None
+    cloning = settings.cloning.task(1) if settings.cloning.steps else None
+    start = compiled("start", _start, modelling, learner, cloning)
+    state: State = jax.device_get(start(model, policy, networks))
     return state
+
+
+def _start(
+    modelling: Task | None,
+    learner: Algorithm,
+    cloning: Task | None,
+    model: WorldModel | None,
+    policy: Policy,
+    networks: Any,
+) -> State:
+    return State(
+        TrainState(model, (modelling.start(model),)) if modelling else None,
+        Agent(policy, learner.first_memory(policy, networks)),
+        cloning.start(policy) if cloning else None,
+    )
 
 
 def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:

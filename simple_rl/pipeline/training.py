@@ -8,12 +8,12 @@ from simple_rl.config.reading import Source
 from simple_rl.envs import making
 from simple_rl.envs.playing import random_player
 from simple_rl.pipeline import driver, request
+from simple_rl.pipeline.collecting import Collect
 from simple_rl.pipeline.opening import opened
-from simple_rl.pipeline.real import Collect
 from simple_rl.policies.saved import load_policy
 from simple_rl.process.errors import UsageError
 from simple_rl.process.signals import stop
-from simple_rl.storage import ledger
+from simple_rl.storage.status import status
 
 PathLike = str | os.PathLike[str]
 
@@ -48,10 +48,10 @@ def train(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
-        with opened(resolved, directory, env if callable(env) else None, accept_changes) as run:
-            if run:
-                driver.train_epochs(*run, callback)
-    return ledger.status(directory)
+        with opened(resolved, directory, env if callable(env) else None, accept_changes) as begun:
+            if begun:
+                driver.train_epochs(*begun, callback)
+    return status(directory)
 
 
 def collect(
@@ -80,9 +80,9 @@ def collect(
             ["base"] if loaded and not images else [],
         )
         resolved, directory = request.requested(sources, output_dir, seed, lines, env)
-        with opened(resolved, directory, acting=loaded.codecs if loaded else None) as run:
-            if run:
-                context, state = run
-                player = loaded.player if loaded else random_player(context.codecs.layouts.action)
-                driver.run_epochs(context, [Collect(context, player)], state)
-    return ledger.status(directory)
+        with opened(resolved, directory, acting=loaded.codecs if loaded else None) as begun:
+            if begun:
+                run, state = begun
+                player = loaded.player if loaded else random_player(run.codecs.layouts.action)
+                driver.run_epochs(run, [Collect(run, player)], state)
+    return status(directory)

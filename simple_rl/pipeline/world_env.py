@@ -24,11 +24,13 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         self._dream: Dream | None = None
 
         def begin(arrays: Any, row: Array) -> Dream:
-            return world.simulator(arrays).at(jnp.full(world.members, row))
+            return world.recipe.simulator(arrays).at(jnp.full(world.members, row))
 
         def step(arrays: Any, dream: Dream, action: Array, seed: Array, member: Array) -> Any:
             actions = jnp.tile(action, (world.members, 1))
-            dream, prediction = world.simulator(arrays).step(dream, actions, devices.key_at(seed))
+            dream, prediction = world.recipe.simulator(arrays).step(
+                dream, actions, devices.key_at(seed)
+            )
             return dream, jax.tree.map(lambda x: x[member], prediction)
 
         self._begin, self._step = jax.jit(begin), jax.jit(step)

@@ -1,50 +1,55 @@
 """A policy acting in a real env, one step at a time."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.data.batches import History
+from simple_rl.data.batches import History, Observations
 from simple_rl.envs.playing import Choose, Player
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
 
 
-class Actor:
-    """Compiles once for all weights of one architecture, and for all temperatures."""
+def player(policy: Policy, sampling: Sampling) -> Player:
+    # Flat leaves, because taking a module apart at each step costs more than running it.
+    leaves, structure = jax.tree.flatten(policy)
+    leaves = jax.device_put(jax.device_get(leaves))  # On one device, wherever training had them.
+    begin, act = _compiled(structure)
 
-    def __init__(self, template: Policy, frames: int) -> None:
-        structure = jax.tree.structure(template)
+    def episode(seed: int) -> Choose:
+        generator, carry = np.random.default_rng(seed), None
 
-        # Flat leaves, because taking a module apart at each step costs more than running it.
-        def act(leaves: list[jax.Array], history: History, noise: Noise) -> jax.Array:
-            policy: Policy = jax.tree.unflatten(structure, leaves)
-            actions, _ = policy(history)
-            return actions.clip(actions.given(noise))[0]
+        def choose(observation: Observations) -> NDArray[Any]:
+            nonlocal carry
+            noise = Noise.on_host(policy.layout, generator, sampling)
+            carry = begin(leaves, observation) if carry is None else carry
+            carry, action = act(leaves, carry, observation, noise)
+            return np.asarray(action)
 
-        self._act, self._frames, self._layout = jax.jit(act), frames, template.layout
+        return choose
 
-    def player(self, policy: Policy, sampling: Sampling) -> Player:
-        leaves = jax.device_put(jax.device_get(jax.tree.leaves(policy)), jax.local_devices()[0])
+    return episode
 
-        def begin(seed: int) -> Choose:
-            generator = np.random.default_rng(seed)
-            observations: list[NDArray[Any]] = []
-            actions = [self._layout.blank] * self._frames
 
-            def choose(observation: NDArray[Any]) -> NDArray[Any]:
-                observations[:] = [*(observations or [observation] * self._frames)[1:], observation]
-                if generator.random() < sampling.epsilon:
-                    action = self._layout.uniform(generator)
-                else:
-                    history: Any = np.array([observations]), np.array([actions])[:, 1:]
-                    noise = Noise.on_host(self._layout, generator, sampling.temperature)
-                    action = np.asarray(self._act(leaves, History(*history), noise))
-                actions[:] = [*actions[1:], action]
-                return action
+@functools.lru_cache(16)
+def _compiled(structure: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Once for all weights of one architecture, and for all temperatures."""
 
-            return choose
+    def begin(leaves: list[jax.Array], observation: Observations) -> Any:
+        policy = structure.unflatten(leaves)
+        first = History.first(_batch_of_one(observation), policy.layout.blank, policy.frames)
+        return policy.begin(first)
 
-        return begin
+    def act(leaves: list[jax.Array], carry: Any, observation: Observations, noise: Noise) -> Any:
+        carry, decision = structure.unflatten(leaves).act(carry, _batch_of_one(observation), noise)
+        return carry, decision.action[0]
+
+    return jax.jit(begin), jax.jit(act)
+
+
+def _batch_of_one(observation: Observations) -> Observations:
+    return jax.tree.map(lambda x: x[None], observation)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.envs.codec import Layout
+from simple_rl.envs.layouts import Layout
 from simple_rl.networks.layers import log_likelihood
 
 HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
@@ -19,17 +19,42 @@ class Sampling(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """Drawn apart from the policy, so that acting in a real env needs no JAX key."""
+    """All the chance in an action. It is drawn apart, so that acting needs no JAX key."""
 
     normal: Float[Array, "*batch reals"]
     gumbel: Float[Array, "*batch entries classes"]
+    instead: Float[Array, "*batch action"] | None = None  # An action that overrules the policy's.
 
     @classmethod
-    def on_host(cls, layout: Layout, generator: np.random.Generator, temperature: float) -> "Noise":
-        classes = len(layout.classes), max(layout.classes, default=1)
-        noise = generator.normal(size=layout.reals), generator.gumbel(size=classes)
-        scaled: Any = [np.float32(temperature * each) for each in noise]
-        return cls(*scaled)
+    def on_host(cls, layout: Layout, generator: np.random.Generator, sampling: Sampling) -> "Noise":
+        reals, classes = _shapes(layout)
+        if generator.random() < sampling.epsilon:
+            noise: Any = np.zeros(reals, np.float32), np.zeros(classes, np.float32)
+            return cls._make([*noise, layout.uniform(generator)])
+        noise = generator.normal(size=reals), generator.gumbel(size=classes)
+        return cls._make([*(np.float32(sampling.temperature * each) for each in noise), None])
+
+    @classmethod
+    def draw(cls, layout: Layout, key: PRNGKeyArray, count: int, sampling: Sampling) -> "Noise":
+        reals, classes = _shapes(layout)
+        return _drawn(key, (count, *reals), (count, *classes), sampling)
+
+
+def _shapes(layout: Layout) -> tuple[tuple[int], tuple[int, int]]:
+    return (layout.reals,), (len(layout.classes), max(layout.classes, default=1))
+
+
+def _drawn(
+    key: PRNGKeyArray, reals: tuple[int, ...], classes: tuple[int, ...], sampling: Sampling
+) -> Noise:
+    """Epsilon applies to the discrete entries."""
+    normal_key, gumbel_key, epsilon_key = jax.random.split(key, 3)
+    normal = sampling.temperature * jax.random.normal(normal_key, reals)
+    heat: Any = sampling.temperature
+    if sampling.epsilon:
+        explores = jax.random.bernoulli(epsilon_key, sampling.epsilon, (*classes[:-2], 1, 1))
+        heat = jnp.where(explores, 1e15, heat)
+    return Noise(normal, heat * jax.random.gumbel(gumbel_key, classes))
 
 
 class Actions(NamedTuple):
@@ -44,14 +69,7 @@ class Actions(NamedTuple):
         return jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1)
 
     def sample(self, key: PRNGKeyArray, sampling: Sampling) -> Float[Array, "*batch action"]:
-        """Epsilon applies to the discrete entries."""
-        normal_key, gumbel_key, epsilon_key = jax.random.split(key, 3)
-        normal = sampling.temperature * jax.random.normal(normal_key, self.mean.shape)
-        heat: Any = sampling.temperature
-        if sampling.epsilon:
-            shape = (*self.logits.shape[:-2], 1, 1)
-            heat = jnp.where(jax.random.bernoulli(epsilon_key, sampling.epsilon, shape), 1e15, heat)
-        return self.given(Noise(normal, heat * jax.random.gumbel(gumbel_key, self.logits.shape)))
+        return self.given(_drawn(key, self.mean.shape, self.logits.shape, sampling))
 
     def clip(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
         """What the env gets. Likelihoods are those of the action before this."""

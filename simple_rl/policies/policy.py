@@ -1,20 +1,62 @@
-"""A policy: one or two towers that read a history, under an action head and a value head."""
+"""What a policy offers, and the actor-critic that PPO, DQN and REINFORCE train."""
 
 import abc
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.data.batches import History
+from simple_rl.data.batches import History, Observations
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layout, Layouts
+from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.networks.layers import Linear, by_entry, parameter
-from simple_rl.policies.distributions import Actions
+from simple_rl.policies.distributions import Actions, Noise
 from simple_rl.policies.values import BucketHead, ValueHead
+
+
+class Decision(NamedTuple):
+    action: Float[Array, "batch action"]  # What the env gets.
+    details: Any = None  # Whatever else the policy's learner wants to know of it.
+
+
+class Sampled(NamedTuple):
+    """The details of an actor-critic's decision."""
+
+    history: History
+    action: Float[Array, "batch action"]  # Before clipping.
+    log_probability: Float[Array, " batch"]
+    value: Float[Array, " batch"]
+
+
+class Policy(eqx.Module):
+    """`begin` and `act` are pure, and all that dreams, collection and evaluation call.
+
+    As they stand here they stack frames. A policy with another kind of memory overrides both.
+    """
+
+    layout: eqx.AbstractVar[Layout]  # Of its actions.
+    frames: eqx.AbstractVar[int]  # How long a history `begin` gets.
+
+    @abc.abstractmethod
+    def decide(self, history: History, noise: Noise) -> Decision: ...
+
+    def begin(self, history: History) -> Any:
+        """The carry with which to act on the history's latest observation."""
+        return history.past
+
+    def act(self, carry: Any, observation: Observations, noise: Noise) -> tuple[Any, Decision]:
+        history = carry.seeing(observation)
+        decision = self.decide(history, noise)
+        if noise.instead is not None:
+            decision = Decision(jnp.broadcast_to(noise.instead, decision.action.shape))
+        return history.after(decision.action), decision
+
+    def adapted(self, statistics: Statistics, trained: bool) -> Self:
+        """Called on the host before each epoch's training, to bring normalisers up to date."""
+        return self
 
 
 class Tower(eqx.Module):
@@ -26,13 +68,24 @@ class Tower(eqx.Module):
         return self
 
 
-class Policy(eqx.Module):
+class ActorCritic(Policy):
+    """One or two towers that read a history, under an action head and a value head."""
+
     actor: Tower
     critic: Tower | None  # None where the value head reads the actor's tower.
     action_head: Linear
     log_deviation: Float[Array, " reals"]
     value_head: ValueHead | BucketHead
     layout: Layout = eqx.field(static=True)
+    frames: int = eqx.field(static=True)
+
+    def decide(self, history: History, noise: Noise) -> Decision:
+        actions, features = self(history)
+        action = actions.given(noise)
+        details = Sampled(
+            history, action, actions.log_probability(action), self.value_head(features)
+        )
+        return Decision(actions.clip(action), details)
 
     def __call__(self, history: History) -> tuple[Actions, Float[Array, "batch width"]]:
         """The actions, and the input of the value head. What is not used is compiled away."""
@@ -65,25 +118,32 @@ class PolicySettings(abc.ABC):
 
     reads_images = False
     frames: int
+
+    @abc.abstractmethod
+    def create(self, layouts: Layouts, generator: np.random.Generator) -> Policy: ...
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        return cls(**record)
+
+
+class ActorCriticSettings(PolicySettings):
     width: int
     towers: int
 
     @abc.abstractmethod
     def tower(self, layouts: Layouts, generator: np.random.Generator) -> Tower: ...
 
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> Self:
-        return cls(**record)
-
     def value_head(self) -> ValueHead | BucketHead:
         return ValueHead.create(self.width)
 
-    def create(self, layouts: Layouts, generator: np.random.Generator) -> Policy:
-        return Policy(
+    def create(self, layouts: Layouts, generator: np.random.Generator) -> ActorCritic:
+        return ActorCritic(
             actor=self.tower(layouts, generator),
             critic=self.tower(layouts, generator) if self.towers == 2 else None,
             action_head=Linear.create(generator, self.width, layouts.action.features, gain=0.01),
             log_deviation=parameter(np.full(layouts.action.reals, -0.5)),
             value_head=self.value_head(),
             layout=layouts.action,
+            frames=self.frames,
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from simple_rl.envs.codec import Codecs
-from simple_rl.envs.making import Env
-from simple_rl.policies.acting import Actor
+from simple_rl.envs.making import Env, names_code
+from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
 from simple_rl.policies.towers import ARCHITECTURES
@@ -57,8 +58,7 @@ class LoadedPolicy:
         self.env = Env(**notes["env"])
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
         self._policy = trees.from_arrays(template, arrays)
-        actor = Actor(template, settings.frames)
-        self.player = actor.player(self._policy, Sampling(self.temperature))
+        self.player = acting.player(self._policy, Sampling(self.temperature))
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
@@ -75,3 +75,19 @@ def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
     """Loads a policy file, or a run directory's latest policy."""
     devices.set_up_jax()
     return LoadedPolicy(RunDirectory(path).policy if Path(path).is_dir() else Path(path))
+
+
+def portable(env: Env) -> Env:
+    """The env as a policy file names it: not at all, if that would take code or a path."""
+    plain = env.id is not None and not names_code(env.id)
+    if plain and all(_is_plain(value) for value in env.kwargs.values()):
+        return dataclasses.replace(env, repeatable=True)
+    return dataclasses.replace(env, id=None, kwargs={}, legacy_gym=False, repeatable=True)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, str):
+        return not re.search(r"[/\\]", value)
+    return value is None or isinstance(value, int | float)

@@ -12,16 +12,16 @@ from simple_rl.config.binding import part
 from simple_rl.config.kinds import Depth, Width
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layouts
+from simple_rl.envs.layouts import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer
 from simple_rl.networks.transformer import Transformer, Trunk
-from simple_rl.policies.policy import PolicySettings, Tower
+from simple_rl.policies.policy import ActorCriticSettings, PolicySettings, Tower
 from simple_rl.policies.vision import ConvolutionalPolicy
 
 
 @dataclass(frozen=True)
-class MLPPolicy(PolicySettings):
+class MLPPolicy(ActorCriticSettings):
     width: Width = 64
     depth: Depth = 2
     frames: Depth = 1
@@ -56,7 +56,7 @@ class MLPTower(Tower):
 
 
 @dataclass(frozen=True)
-class TransformerPolicy(PolicySettings):
+class TransformerPolicy(ActorCriticSettings):
     transformer: Transformer = part("Transformer", Transformer())
     towers: Literal[1, 2] = 1
 

@@ -13,17 +13,17 @@ from jaxtyping import Array, Float
 from simple_rl.config.kinds import Depth, Positive, Range, Width
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layouts
+from simple_rl.envs.layouts import Layouts
 from simple_rl.networks import frames, layers
 from simple_rl.networks.convolutions import Convolution
 from simple_rl.networks.frames import Backdrop
 from simple_rl.networks.layers import MLP
-from simple_rl.policies.policy import PolicySettings, Tower
+from simple_rl.policies.policy import ActorCriticSettings, Tower
 from simple_rl.policies.values import BucketHead, ValueHead
 
 
 @dataclass(frozen=True)
-class ConvolutionalPolicy(PolicySettings):
+class ConvolutionalPolicy(ActorCriticSettings):
     reads_images = True
     frames: Depth = 2
     patch: Depth | None = None

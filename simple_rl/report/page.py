@@ -18,8 +18,9 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.process.errors import UsageError
 from simple_rl.report import analysis, plots
 from simple_rl.report.video import check_output
-from simple_rl.storage import files, ledger
+from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.metrics import Row
 
 SEED = "SimPLe.seed"
@@ -35,9 +36,9 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         directory = RunDirectory.existing(path)
-        bindings = reading.read_stored(ledger.Manifest.read(directory).config).bindings
+        bindings = reading.read_stored(Manifest.read(directory).config).bindings
         values = {key: reading.literal(binding.value) for key, binding in bindings.items()}
-        return cls(path, ledger.status(directory), ledger.read_metrics(directory), values)
+        return cls(path, status.status(directory), status.read_metrics(directory), values)
 
 
 def write_report(paths: Sequence[Path], output: Path) -> None:

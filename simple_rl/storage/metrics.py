@@ -1,7 +1,9 @@
 """`metrics.jsonl`, which is the record, and TensorBoard events, which are a view of it."""
 
+import abc
 import json
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +30,20 @@ def read_rows(path: Path, size: int) -> list[Row]:
         raise DamageError(f"{path} is damaged: a line is not JSON") from error
 
 
-class Board:
+class Board(abc.ABC):
     """One event file, begun anew at each start, so that no point shows twice."""
 
     def __init__(self, directory: Path) -> None:
         self._path = directory.absolute() / "events.out.tfevents.0.simple-rl"
         self._write("wb", _event(file_version="brain.Event:2"))
 
-    def add(self, points: Iterable[tuple[int, float, Mapping[str, float]]]) -> None:
-        """Each point is a step, a wall time, and values by tag."""
+    @abc.abstractmethod
+    def point(self, row: Row) -> tuple[int, float, Row]:
+        """A step, a wall time, and values by tag."""
+
+    def add_rows(self, rows: Iterable[Row]) -> None:
         events = []
-        for step, wall_time, values in points:
+        for step, wall_time, values in map(self.point, rows):
             summary = {"value": [{"tag": tag, "simple_value": values[tag]} for tag in values]}
             events.append(_event(step=step, wall_time=wall_time, summary=summary))
         self._write("ab", b"".join(events))
@@ -62,7 +67,14 @@ def _event(**fields: Any) -> bytes:
     return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
 
 
-class RowBoard(Board):
+class StepBoard(Board):
+    """Shows rows against their own "step"."""
+
+    def point(self, row: Row) -> tuple[int, float, Row]:
+        return row["step"], time.time(), row
+
+
+class RunBoard(Board):
     """Shows rows against real steps. Where those stand still, as offline, each row adds one."""
 
     def __init__(self, directory: Path, began: float) -> None:
@@ -70,10 +82,7 @@ class RowBoard(Board):
         self._clock = began
         self._steps: dict[str, int] = {}
 
-    def add_rows(self, rows: Iterable[Row]) -> None:
-        self.add(map(self._point, rows))
-
-    def _point(self, row: Row) -> tuple[int, float, dict[str, float]]:
+    def point(self, row: Row) -> tuple[int, float, Row]:
         mode = row["mode"]
         self._steps[mode] = max(row["real_steps"], self._steps.get(mode, -1) + 1)
         self._clock += row["seconds"]

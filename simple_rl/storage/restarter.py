@@ -15,7 +15,7 @@ RECORD = "restarter.json"
 
 
 @dataclass(frozen=True)
-class Record:
+class ModeLog:
     """Which mode began at which global step. Local steps are derived, so they cannot run ahead."""
 
     beginnings: list[tuple[str, int]] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Record:
     aims: dict[str, int] = field(default_factory=dict)  # The local target of each mode's last loop.
 
     @classmethod
-    def read(cls, directory: Path) -> "Record":
+    def read(cls, directory: Path) -> "ModeLog":
         path = directory / RECORD
         return cls(**archive.read_json(path)) if path.exists() else cls()
 
@@ -39,11 +39,11 @@ class Record:
                 end = beginning
         return steps
 
-    def begin(self, mode: str, aim: int, global_step: int, oldest_step: int) -> "Record":
+    def begin(self, mode: str, aim: int, global_step: int, oldest_step: int) -> "ModeLog":
         """Also folds away what precedes the oldest checkpoint, so that the record stays small."""
         past = [(name, step) for name, step in self.beginnings if step < global_step]
         fold = max((step for _, step in past if step <= oldest_step), default=0)
-        return Record(
+        return ModeLog(
             beginnings=[*(each for each in past if each[1] >= fold), (mode, global_step)],
             earlier=dict(self.local_steps(fold)),
             aims=self.aims | {mode: aim},
@@ -65,15 +65,20 @@ class Restarter:
     ) -> None:
         self._mode, self._aim = mode, target_local_step
         self._checkpoints = Checkpoints(directory)
-        self._record = Record.read(self._checkpoints.directory)
+        self._record = ModeLog.read(self._checkpoints.directory)
         self._global_step = self._checkpoints.step
         if not self._checkpoints.steps() and any(step for _, step in self._record.beginnings):
             raise DamageError(f"the checkpoints are gone from {directory}")
-        done = self._record.local_steps(self._global_step)[mode]
+        self._counts = self._record.local_steps(self._global_step)
+        done = self._counts[mode]
         self.steps_to_go = max(target_local_step - done, 0)
         self.target_global_step = self._global_step + self.steps_to_go
         self.should_skip = self.steps_to_go == 0
         self.restarting = done < self._record.aims.get(mode, 0)
+
+    def counts_at(self, local_step: int) -> dict[str, int]:
+        """Every mode's local steps, once this one has come so far. Their sum is the global step."""
+        return dict(sorted({**self._counts, self._mode: local_step}.items()))
 
     @contextmanager
     def training_loop(self) -> Iterator[None]:

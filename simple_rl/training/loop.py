@@ -3,20 +3,18 @@
 import functools
 import itertools
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.storage import files, metrics, trees
-from simple_rl.storage.checkpoints import Checkpoints
+from simple_rl.storage import metrics
+from simple_rl.storage.journal import Journal
 from simple_rl.training import devices, update
-from simple_rl.training.slices import Ramp, Reports, Slices
+from simple_rl.training.compiling import compiled
+from simple_rl.training.slices import Clock, Ramp, Reports, Slices
 from simple_rl.training.tasks import EvalTask, Scalars, Task
 
 
@@ -38,19 +36,10 @@ class Loop:
     ) -> None:
         self.tasks, self._which_task = tasks, which_task
         self._slices = [
-            Slices(functools.partial(self._step, index), f"{name}_task_{index}", seed)
-            for index in range(len(tasks))
+            Slices(functools.partial(_step, task, index), f"{name}_task_{index}", seed)
+            for index, task in enumerate(tasks)
         ]
-
-        def evaluate(weights: Any, data: Any) -> Scalars:
-            return {
-                f"{task.name}_{term}": value
-                for task in eval_tasks
-                for term, value in update.evaluate(task, weights, data).items()
-            }
-
-        evaluate.__name__ = evaluate.__qualname__ = f"{name}_evaluation"
-        self._evaluate = jax.jit(evaluate)
+        self._evaluate = compiled(f"{name}_evaluation", _evaluate, tuple(eval_tasks))
 
     def start(self, weights: Any) -> TrainState:
         return TrainState(weights, tuple(task.start(weights) for task in self.tasks))
@@ -82,37 +71,32 @@ class Loop:
 
         Each evaluation adds a row to `metrics.jsonl` and `tb/`, with the latest step's report.
         """
-        checkpoints, record = Checkpoints(directory), Path(directory) / "metrics.jsonl"
-        state, step, size = self.start(weights), 0, 0
-        if saved := checkpoints.newest():
-            state = trees.from_arrays(state, saved.arrays)
-            step, size = saved.step, saved.notes["metrics_size"]
-        rows = metrics.read_rows(record, size)
-        files.cut(record, size)
-        board = metrics.Board(Path(directory) / "tb")
-        board.add((row["step"], time.time(), row) for row in rows)
+        journal = Journal(Path(directory), Path(directory) / "metrics.jsonl")
+        state, step = journal.restore(self.start(weights)), journal.step
+        journal.rewind(metrics.StepBoard(Path(directory) / "tb"))
         for end in sorted(n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps):
             [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
             if step in evaluate_at:
                 latest = {name: float(values[-1]) for name, values in reports.items()}
-                row = {"step": step, **latest, **self.evaluate(state.weights, data)}
-                metrics.append_row(record, row)
-                board.add([(step, time.time(), row)])
+                journal.add_row({"step": step, **latest, **self.evaluate(state.weights, data)})
             if step in checkpoint_at or step == steps:
-                checkpoints.save(step, state, {"metrics_size": files.size_of(record)})
+                journal.save(step, state)
         return state.weights
 
-    def _step(
-        self,
-        index: int,
-        state: TrainState,
-        data: Any,
-        key: PRNGKeyArray,
-        step: Int[Array, ""],
-        rate_factor: Float[Array, ""],
-    ) -> tuple[TrainState, Scalars]:
-        optimizers = list(state.optimizers)
-        weights, optimizers[index], report = update.train_step(
-            self.tasks[index], state.weights, optimizers[index], data, key, step, rate_factor
-        )
-        return TrainState(weights, tuple(optimizers)), report
+
+def _step(
+    task: Task, index: int, state: TrainState, data: Any, clock: Clock
+) -> tuple[TrainState, Scalars]:
+    optimizers = list(state.optimizers)
+    weights, optimizers[index], report = update.train_step(
+        task, state.weights, optimizers[index], data, *clock
+    )
+    return TrainState(weights, tuple(optimizers)), report
+
+
+def _evaluate(tasks: Sequence[EvalTask], weights: Any, data: Any) -> Scalars:
+    return {
+        f"{task.name}_{term}": value
+        for task in tasks
+        for term, value in update.evaluate(task, weights, data).items()
+    }

@@ -11,14 +11,24 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpy.typing import NDArray
 
 from simple_rl.training import devices
+from simple_rl.training.compiling import compiled
 from simple_rl.training.tasks import Scalars
 
 LONGEST_SLICE = 1024
 SLICE_SECONDS = 1.0
 
 Reports = dict[str, NDArray[np.float32]]  # What each step reported: [steps], by name.
-# (state, data, key, step, factor on the learning rate) to (state, report).
-Step = Callable[[Any, Any, PRNGKeyArray, Int[Array, ""], Float[Array, ""]], tuple[Any, Scalars]]
+
+
+class Clock(NamedTuple):
+    """Where an iteration stands in the run."""
+
+    key: PRNGKeyArray
+    iteration: Int[Array, ""]
+    rate_factor: Float[Array, ""]
+
+
+Step = Callable[[Any, Any, Clock], tuple[Any, Scalars]]  # (state, data, clock) to (state, report).
 
 
 class Ramp(NamedTuple):
@@ -44,21 +54,7 @@ class Slices:
     """A step's key comes from its number, so where the slices fall changes no result."""
 
     def __init__(self, step: Step, name: str, seed: int) -> None:
-        def loop(state: Any, data: Any, seed: Any, ramp: Ramp, first: Any, count: Any) -> Any:
-            @jax.jit  # So that the shapes and the loop below share one trace.
-            def numbered(state: Any, data: Any, number: Int[Array, ""]) -> tuple[Any, Scalars]:
-                return step(state, data, devices.key_at(seed, number), number, ramp.at(number))
-
-            def body(index: Int[Array, ""], carry: Any) -> Any:
-                state, report = numbered(carry[0], data, first + index)
-                return state, {name: carry[1][name].at[index].set(report[name]) for name in report}
-
-            names = numbered.eval_shape(state, data, first)[1]
-            reports = {name: jnp.zeros(LONGEST_SLICE, jnp.float32) for name in names}
-            return jax.lax.fori_loop(jnp.int32(0), count, body, (state, reports))
-
-        loop.__name__ = loop.__qualname__ = name
-        self._loop = jax.jit(loop, out_shardings=devices.everywhere())
+        self._loop = compiled(name, _loop, step, out_shardings=devices.everywhere())
         self._seed = np.uint32(seed)
         self._count = 1
 
@@ -83,6 +79,20 @@ class Slices:
         ramp = Ramp(*np.array(ramp[:2], np.int32), *np.array(ramp[2:], np.float32))
         state, reports = self._loop(state, data, self._seed, ramp, np.int32(first), np.int32(count))
         return state, {name: np.asarray(values)[:count] for name, values in reports.items()}
+
+
+def _loop(step: Step, state: Any, data: Any, seed: Any, ramp: Ramp, first: Any, count: Any) -> Any:
+    @jax.jit  # So that the shapes and the loop below share one trace.
+    def numbered(state: Any, data: Any, number: Int[Array, ""]) -> tuple[Any, Scalars]:
+        return step(state, data, Clock(devices.key_at(seed, number), number, ramp.at(number)))
+
+    def body(index: Int[Array, ""], carry: Any) -> Any:
+        state, report = numbered(carry[0], data, first + index)
+        return state, {name: carry[1][name].at[index].set(report[name]) for name in report}
+
+    names = numbered.eval_shape(state, data, first)[1]
+    reports = {name: jnp.zeros(LONGEST_SLICE, jnp.float32) for name in names}
+    return jax.lax.fori_loop(jnp.int32(0), count, body, (state, reports))
 
 
 def add_up(totals: dict[str, float], reports: Reports) -> dict[str, float]:

@@ -18,8 +18,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from simple_rl.config.kinds import Depth, Width
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layout, Layouts
 from simple_rl.envs.images import FrameShape
+from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.networks import frames, layers
 from simple_rl.networks.convolutions import Convolution, Grid, from_patches, to_patches
 from simple_rl.networks.frames import Backdrop

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from simple_rl.config.kinds import Depth, Weight, Width
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layouts
+from simple_rl.envs.layouts import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer, parameter
 from simple_rl.training.tasks import Frozen, Terms

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layouts
+from simple_rl.envs.layouts import Layouts
 from simple_rl.training.tasks import Terms
 
 

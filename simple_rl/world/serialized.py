@@ -14,7 +14,7 @@ from simple_rl.config.binding import part
 from simple_rl.config.kinds import Share
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.codec import Layouts
+from simple_rl.envs.layouts import Layouts
 from simple_rl.networks.layers import Linear, Normalizer, log_likelihood
 from simple_rl.networks.transformer import Transformer, Trunk, smooth_basis
 from simple_rl.training.tasks import Terms, Weighted

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.data.batches import Buffer, History
+from simple_rl.data.batches import Buffer, Observations
 from simple_rl.envs.codec import Codecs
 from simple_rl.process.errors import UsageError
 from simple_rl.training import devices
@@ -20,7 +20,7 @@ Rule = Callable[[Any, Any, Any], Any]  # Of one (observation, action, next obser
 
 class Dream(NamedTuple):
     model: Any
-    history: History  # What the policy sees.
+    observation: Observations
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Rules:
 
     def apply(
         self,
-        observation: Float[Array, "batch size"],
+        observation: Observations,
         action: Float[Array, "batch action"],
         prediction: Prediction,
     ) -> Prediction:
@@ -46,7 +46,10 @@ class Rules:
 
     def check(self) -> None:
         layouts = self.codecs.layouts
-        observation, action = (jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for x in layouts)
+        observation, action = (
+            each.make(lambda shape, kind: jax.ShapeDtypeStruct((1, *shape), kind))
+            for each in layouts
+        )
         for name, rule in {"reward_fn": self.reward_fn, "done_fn": self.done_fn}.items():
             try:
                 if rule:
@@ -74,36 +77,29 @@ class Simulator:
 
     model: WorldModel
     buffer: Buffer
-    rules: Rules
-    model_frames: int
-    policy_frames: int
+    frames: int  # How long a history the model begins from.
+    rules: Rules | None = None
 
-    def reset(self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0) -> Dream:
-        """Dreams that start from real states, a share of them from the start of an episode."""
+    def starts(
+        self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0
+    ) -> Int[Array, " count"]:
+        """The rows of real states, a share of them at the start of an episode."""
         state_key, beginning_key, choice_key = jax.random.split(key, 3)
         rows = self.buffer.training.draw(state_key, count)
         if from_beginnings:
             chosen = jax.random.uniform(choice_key, (count,)) < from_beginnings
             rows = jnp.where(chosen, self.buffer.beginnings.draw(beginning_key, count), rows)
-        return self.at(rows)
+        return rows
 
     def at(self, rows: Int[Array, " batch"]) -> Dream:
-        frames = max(self.model_frames, self.policy_frames)
-        history = devices.spread(self.buffer.table.history(rows, frames))
-        state = self.model.begin(history.latest(self.model_frames))
-        return Dream(state, history.latest(self.policy_frames))
+        history = devices.spread(self.buffer.table.history(rows, self.frames))
+        return Dream(self.model.begin(history), history.observation)
 
     def step(
         self, dream: Dream, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Dream, Prediction]:
+        """Differentiable in the action and the dream, as far as the model is."""
         state, prediction = self.model.step(dream.model, action, key)
-        prediction = self.rules.apply(dream.history.observations[:, -1], action, prediction)
-        return Dream(state, dream.history.then(action, prediction.observation)), prediction
-
-
-def restart(ended: Bool[Array, " batch"], fresh: Dream, dream: Dream) -> Dream:
-    def choose(new: Array, old: Array) -> Array:
-        return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), new, old)
-
-    chosen: Dream = jax.tree.map(choose, fresh, dream)
-    return chosen
+        if self.rules:
+            prediction = self.rules.apply(dream.observation, action, prediction)
+        return Dream(state, prediction.observation), prediction

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from simple_rl import Error, UsageError
-from simple_rl.envs.codec import Codecs, Layout
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.layouts import Layout
 from simple_rl.envs.making import Env, maker
 from simple_rl.envs.playing import play, random_player
 from simple_rl.envs.workers import RealEnvs

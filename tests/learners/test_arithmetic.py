@@ -7,7 +7,8 @@ from scipy import special, stats
 
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics, Summary
-from simple_rl.envs.codec import Codecs, Layout
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.layouts import Layout
 from simple_rl.learners import returns
 from simple_rl.learners.ppo import clipped_loss
 from simple_rl.networks.layers import Linear, by_entry

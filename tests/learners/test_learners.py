@@ -9,7 +9,7 @@ from gymnasium import spaces
 from simple_rl.data.batches import History
 from simple_rl.envs.codec import Codecs
 from simple_rl.learners.dqn import DQN
-from simple_rl.learners.learner import Agent, Clock
+from simple_rl.learners.learner import Agent
 from simple_rl.learners.ppo import PPO
 from simple_rl.learners.reinforce import REINFORCE
 from simple_rl.learners.rollouts import roll_out
@@ -17,6 +17,7 @@ from simple_rl.learners.value_tasks import Targets, WithTarget, policy_task, val
 from simple_rl.policies.towers import MLPPolicy
 from simple_rl.training.devices import key_at
 from simple_rl.training.loop import Loop
+from simple_rl.training.slices import Clock
 from simple_rl.training.tasks import Optimizer
 from tests.support import episode, replay_of, trained
 
@@ -38,7 +39,7 @@ def learn(learner, action_space, reward, iterations=200):
     states = jnp.arange(64) % 2
 
     def step(_, action, key):
-        return None, history(states), reward(states, action[:, 0]), states == 0
+        return None, history(states).observation, reward(states, action[:, 0]), states == 0
 
     def iterate(number, agent):
         key, other = jax.random.split(key_at(0, number))

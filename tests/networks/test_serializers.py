@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from simple_rl import UsageError
 from simple_rl.data.batches import History
-from simple_rl.envs.codec import Codec, Layout
+from simple_rl.envs.codec import Codec
+from simple_rl.envs.layouts import Layout
 from simple_rl.networks.serializers import Serializer, Serializers
 
 

@@ -17,7 +17,7 @@ from simple_rl.policies.towers import MLPPolicy
 from simple_rl.process import seeds
 from simple_rl.storage import trees
 from tests import probes
-from tests.support import ROOT, TINY, episodes, reusing_compiled, rows, train_tiny
+from tests.support import ROOT, TINY, episodes, rows, train_tiny
 
 
 def weights(run, prefix):
@@ -129,7 +129,7 @@ def test_a_recording_feeds_an_offline_run_that_keeps_its_own_copy(finished_run, 
         "SimPLe.real_steps_per_epoch=0",
         "Eval.episodes=0",
     )
-    options = {"env": lambda: probes.Watched(lambda _: 1 / 0), "family": "offline"}
+    options = {"env": lambda: probes.Watched(lambda _: 1 / 0)}
     train_tiny(tmp_path / "run", *offline, **options)
     shutil.rmtree(tmp_path / "data")
     status = train_tiny(tmp_path / "run", *offline, "SimPLe.n_epochs=3", **options)
@@ -168,7 +168,7 @@ TOKENS = [
 
 def test_a_shared_trunk_is_trained_by_both_modes_and_their_own_weights_by_one(tmp_path):
     def grown(name, *bindings):
-        train_tiny(tmp_path / name, *TOKENS, "SimPLe.share_trunk=True", *bindings, family="tokens")
+        train_tiny(tmp_path / name, *TOKENS, "SimPLe.share_trunk=True", *bindings)
         run = tmp_path / name
         policy, model = weights(run, "agent/policy/"), weights(run, "model/weights/")
         assert same(trees.under("actor/trunk/", policy), trees.under("trunk/", model))
@@ -239,8 +239,7 @@ def test_a_callback_gets_each_score_and_can_stop_the_run(finished_run, tmp_path)
 
 def test_the_search_example(tmp_path):
     search = runpy.run_path(ROOT / "docs" / "examples" / "search.py")["search"]
-    with reusing_compiled("search"):
-        study = search(1, tmp_path, [f"include {TINY!r}", "PPO.discount=0.99"])
+    study = search(1, tmp_path, [f"include {TINY!r}", "PPO.discount=0.99"])
     assert len(study.best_trial.intermediate_values) == 2
 
 

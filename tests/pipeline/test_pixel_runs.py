@@ -61,7 +61,7 @@ def test_catching_is_learned_from_pixels(tmp_path):
     ids=["minatar", "atari"],
 )
 def test_a_game_resumes_exactly_and_can_be_looked_at(tmp_path, monkeypatch, preset, env, bindings):
-    options, run = {"config": [preset], "env": env, "family": preset}, tmp_path / "run"
+    options, run = {"config": [preset], "env": env}, tmp_path / "run"
     monkeypatch.setattr("simple_rl.pipeline.learning.LONGEST_DREAM", 5)
     for site in crash_sites(monkeypatch, run, *FEW_STEPS, *bindings, **options)[8::11]:
         train_tiny(site, *FEW_STEPS, *bindings, **options)

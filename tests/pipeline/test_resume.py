@@ -43,9 +43,9 @@ CLONED_REINFORCE = [
 @pytest.mark.parametrize("bindings", [SERIALIZED_DQN, CLONED_REINFORCE], ids=["dqn", "reinforce"])
 def test_crashes_with_each_other_model_and_learner(bindings, finished_run, tmp_path, monkeypatch):
     bindings = [line.format(source=str(finished_run)) for line in bindings]
-    train_tiny(tmp_path / "whole", *bindings, family=bindings[0])
-    for site in crash_sites(monkeypatch, tmp_path / "run", *bindings, family=bindings[0])[::5]:
-        train_tiny(site, *bindings, family=bindings[0])
+    train_tiny(tmp_path / "whole", *bindings)
+    for site in crash_sites(monkeypatch, tmp_path / "run", *bindings)[::5]:
+        train_tiny(site, *bindings)
         assert not differences(site, tmp_path / "whole"), site
 
 

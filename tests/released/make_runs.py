@@ -4,7 +4,8 @@ python tests/released/make_runs.py FOLDER
 
 Each archive holds a `finished` run, one `cut` in mid-training, and what the policy did. Never write
 a release's archives anew. Made into another folder by two commits, they show by
-`python -m scripts.sameness` whether a change altered any result.
+`python -m scripts.sameness FOLDER FOLDER` whether a change altered any result. Make both with
+XLA_FLAGS=--xla_cpu_max_isa=AVX: which product the compiler fuses into a sum moves the last bit.
 """
 
 import json

@@ -13,7 +13,7 @@ from simple_rl.report import analysis
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import write_report
 from tests import probes
-from tests.support import episodes, reusing_compiled, train_tiny
+from tests.support import episodes, train_tiny
 
 
 @pytest.mark.parametrize("count", [1, 3, 5, 20])
@@ -69,8 +69,7 @@ def test_the_page_stands_alone_groups_seeds_and_keeps_names_as_text(finished_run
     odd = tmp_path / "_<script>$\\x$ & é"
     train_tiny(odd, "Dreams.iterations=2")
     train_tiny(tmp_path / "seed", seed=1)
-    with reusing_compiled("report"):
-        write_report([finished_run, odd, tmp_path / "seed"], tmp_path / "report.html")
+    write_report([finished_run, odd, tmp_path / "seed"], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script>" not in page
     assert "_&lt;script&gt;$\\x$ &amp; é" in page
@@ -89,7 +88,7 @@ def test_a_dream_is_drawn_and_a_run_without_a_model_says_so(finished_run, tmp_pa
     assert (213, 94, 0) in {
         color for _, color in Image.open(tmp_path / "dream.png").convert("RGB").getcolors(2**24)
     }
-    train_tiny(tmp_path / "free", "SimPLe.model=None", family="model-free")
+    train_tiny(tmp_path / "free", "SimPLe.model=None")
     with pytest.raises(UsageError, match="no trained world model"):
         write_dream(tmp_path / "free", tmp_path / "dream.png")
     write_report([tmp_path / "free"], tmp_path / "report.html")
@@ -98,10 +97,9 @@ def test_a_dream_is_drawn_and_a_run_without_a_model_says_so(finished_run, tmp_pa
 
 def test_images_are_dreamed_as_a_video(tmp_path):
     bindings = "Dreams.iterations=0", "Eval.episodes=0", "SimPLe.n_epochs=1"
-    train_tiny(tmp_path / "run", *bindings, env=probes.Dot, family="images")
-    with reusing_compiled("images"):
-        for name in ("dream.gif", "dream.png"):
-            write_dream(tmp_path / "run", tmp_path / name, episodes=1)
+    train_tiny(tmp_path / "run", *bindings, env=probes.Dot)
+    for name in ("dream.gif", "dream.png"):
+        write_dream(tmp_path / "run", tmp_path / name, episodes=1)
     video, strip = Image.open(tmp_path / "dream.gif"), Image.open(tmp_path / "dream.png")
     assert (video.n_frames, strip.width) == (5, 5 * video.width)
     video.seek(3)

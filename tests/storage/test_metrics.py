@@ -2,13 +2,14 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from simple_rl.storage.metrics import Board
+from simple_rl.storage.metrics import RunBoard
 
 
 def test_the_event_file_is_what_tensorboardx_would_write(tmp_path):
-    Board(tmp_path / "tb").add([(1, 1.0, {"stale": 1.0})])
-    Board(tmp_path / "tb").add([(3, 2.5, {"policy/loss": 0.25})])
-    point = Event(step=3, wall_time=2.5, summary=scalar("policy/loss", 0.25))
+    row = {"mode": "policy", "real_steps": 3, "seconds": 0.25}
+    RunBoard(tmp_path / "tb", began=1.0).add_rows([row | {"stale": 1.0}])
+    RunBoard(tmp_path / "tb", began=2.25).add_rows([row])
+    point = Event(step=3, wall_time=2.5, summary=scalar("policy/seconds", 0.25))
     writer = RecordWriter(str(tmp_path / "expected"))
     for event in [Event(file_version="brain.Event:2"), point]:
         writer.write(event.SerializeToString())

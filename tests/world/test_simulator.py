@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from simple_rl import UsageError
 from simple_rl.envs.codec import Codecs
-from simple_rl.pipeline.dreaming import dream, whole_episodes
+from simple_rl.pipeline.dreaming import Dreamer, Learned, whole_episodes
 from simple_rl.pipeline.settings import Dreams, SimPLe
 from simple_rl.policies.towers import MLPPolicy
 from simple_rl.training.devices import key_at
@@ -29,16 +29,23 @@ class Counting(WorldModel):
         return state.then(action, count), prediction
 
 
-def dreamed(function=dream, arguments=lambda: [key_at(0), 0], **options):
+def short(dreamer, learned, policy, iteration=0):
+    return dreamer.rollout(learned, iteration, policy, key_at(0))
+
+
+def whole(dreamer, learned, policy, length):
+    return whole_episodes(dreamer.world, dreamer.sampling, 5, learned, policy, 0, length)
+
+
+def dreamed(function=short, *arguments, **options):
     settings = SimPLe(
         policy=MLPPolicy(4, 1), **{"dreams": Dreams(400, 8, curiosity=0, penalty=0), **options}
     )
     recorded = episode(np.arange(5), np.full((4, 1), 15), rewards=[2, -2, 2, -2])
     policy = settings.policy.create(CODECS.layouts, np.random.default_rng(0))
-    arrays = (Counting(), replay_of(CODECS, [recorded]).buffer()), policy
-    return jax.device_get(
-        jax.jit(lambda: function(settings, CODECS, *jax.device_put(arrays), *arguments()))()
-    )
+    arrays = Learned(Counting(), replay_of(CODECS, [recorded]).buffer()), policy
+    dreamer = Dreamer.of(settings, CODECS)
+    return jax.device_get(jax.jit(lambda: function(dreamer, *jax.device_put(arrays), *arguments))())
 
 
 def test_dreams_start_and_restart_from_real_states_or_beginnings():
@@ -75,10 +82,10 @@ def test_offline_dreams_pay_less_where_the_ensemble_disagrees():
 
 def test_curiosity_halves_with_each_epoch():
     dreams = Dreams(4, 1, iterations=10, penalty=0.5, curiosity=8)
-    rewards = dreamed(arguments=lambda: [key_at(0), 25], dreams=dreams).outcomes.rewards
+    rewards = dreamed(short, 25, dreams=dreams).outcomes.rewards
     assert (rewards == 1 + (8 / 4 - 0.5) * 2 * 0.25).all()
 
 
 @pytest.mark.parametrize(("length", "expected"), [(4, 4), (50, 6)])
 def test_the_dreamed_return_is_that_of_whole_episodes(length, expected):
-    assert dreamed(whole_episodes, lambda: [0, length]) == expected
+    assert dreamed(whole, length) == expected

@@ -1,0 +1,87 @@
+"""How observations and actions lie in the arrays that models and policies work on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simple_rl.envs.images import FrameShape
+
+VECTOR = "vector"  # Beside images, the name of the flat array that holds all other parts.
+
+
+class Part(NamedTuple):
+    """A leaf of the env's space: these entries of the flat array, or else a frame."""
+
+    name: str
+    entries: range = range(0)
+    frame: FrameShape | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A flat value holds its real numbers first, then the index of each discrete entry's class.
+
+    An image has neither: it is a `frame` of bytes. Where images come with other parts, a value is a
+    dict of each image's frame under its name, and of the flat array under `VECTOR`.
+    """
+
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    classes: tuple[int, ...] = ()
+    frame: FrameShape | None = None
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def mixed(self) -> bool:
+        return self.frame is None and any(part.frame for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.frame[:3] if self.frame else (self.size,)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.frame else np.float32)
+
+    def make(self, array: Callable[[tuple[int, ...], np.dtype[Any]], Any]) -> Any:
+        """A value's tree, with `array(shape, dtype)` at each leaf."""
+        if not self.mixed:
+            return array(self.shape, self.dtype)
+        frames = {x.name: array(x.frame[:3], np.dtype(np.uint8)) for x in self.parts if x.frame}
+        return frames | {VECTOR: array(self.shape, self.dtype)}
+
+    @property
+    def bytes(self) -> int:
+        frames = [part.frame for part in self.parts if part.frame]
+        return 4 * self.size + sum(math.prod(frame[:3]) for frame in frames)
+
+    @property
+    def reals(self) -> int:
+        return len(self.low)
+
+    @property
+    def size(self) -> int:
+        return self.reals + len(self.classes)
+
+    @property
+    def features(self) -> int:
+        """The width once the classes are one-hot."""
+        return self.reals + sum(self.classes)
+
+    @property
+    def blank(self) -> NDArray[np.float32]:
+        """Stands for the action before an episode's first: zeros, and no class."""
+        return np.array([0] * self.reals + [-1] * len(self.classes), np.float32)
+
+    def uniform(self, generator: np.random.Generator) -> NDArray[np.float32]:
+        reals = generator.uniform(self.low, self.high)
+        return np.append(reals, generator.integers(np.array(self.classes, int))).astype(np.float32)
+
+
+class Layouts(NamedTuple):
+    observation: Layout
+    action: Layout

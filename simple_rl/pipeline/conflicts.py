@@ -1,0 +1,51 @@
+"""Settings that are each in range, but cannot work together."""
+
+import logging
+
+from simple_rl.pipeline.settings import SimPLe
+from simple_rl.process.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def check(settings: SimPLe) -> None:
+    has_data, trainer = settings.initial_episodes is not None, settings.trainer
+    with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
+    wanting = [name for name in with_model if getattr(settings, name)]
+    members, parts = getattr(settings.model, "members", 1), trainer.optimizer.micro_batches
+    readers = [each for each in (settings.model, settings.policy) if each]
+    misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
+    problems = {
+        f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
+        "start from the preset images for images, and from base for vectors": misfits,
+        "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
+            settings.offline and not settings.cloning.steps and not (has_data and settings.model)
+        ),
+        "SimPLe.real_streams is larger than SimPLe.real_steps_per_epoch": (
+            0 < settings.real_steps_per_epoch < settings.real_streams
+        ),
+        f"learning from real steps needs SimPLe.temperature = 1, not {settings.temperature}": (
+            settings.learns_from_real(0) and settings.temperature != 1
+        ),
+        "Cloning.steps and SimPLe.initial_share need SimPLe.initial_episodes": (
+            not has_data and (settings.cloning.steps or settings.initial_share is not None)
+        ),
+        f"SimPLe.{', '.join(wanting)} needs a SimPLe.model": wanting and settings.model is None,
+        f"each batch, and equally each micro-batch, must serve all {members} ensemble members": (
+            trainer.batch_size < members or (parts > 1 and trainer.batch_size % (parts * members))
+        ),
+        "SimPLe.policy_from_model would overwrite what cloning or model-free epochs taught": (
+            settings.policy_from_model and (settings.cloning.steps or settings.model_free_epochs)
+        ),
+        "SimPLe.final_epoch_decay acts on dreamed iterations, and the last epoch has none": (
+            settings.final_epoch_decay and not settings.dreams_in(settings.n_epochs - 1)
+        ),
+        "this learner does not sample, so SimPLe.temperature would have no effect": (
+            settings.temperature != 1 and not settings.learner.sampling.temperature
+        ),
+    }
+    for problem, present in problems.items():
+        if present:
+            raise UsageError(problem)
+    if settings.model and members == 1 and settings.offline:
+        log.warning("dreams go unpenalised unless the model reports its disagreement")

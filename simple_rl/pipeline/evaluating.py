@@ -1,0 +1,94 @@
+"""The mode that scores the policy in the real env. A finished episode is never redone."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.playing import Player, Steppable, play
+from simple_rl.pipeline.mode import Mode, Span, Work
+from simple_rl.pipeline.state import State
+from simple_rl.policies import acting
+from simple_rl.policies.distributions import Sampling
+from simple_rl.process import seeds
+from simple_rl.storage.metrics import Row
+
+log = logging.getLogger(__name__)
+
+
+class Evaluate(Mode):
+    """Its local steps are episodes, which are counted apart and never trained on."""
+
+    name, learns = "eval", False
+
+    def steps(self, epoch: int) -> int:
+        every = self.settings.eval.every
+        due = epoch + 1 == self.settings.n_epochs or (every and (epoch + 1) % every == 0)
+        return len(self._episodes()) if due else 0
+
+    def work(self, state: State, span: Span) -> Work:
+        scores = self._scores(span.epoch)
+        left = [each for each in self._episodes() if each not in scores]
+        now = span.last - len(left)
+        yield state, max(now, span.now), {}
+        jobs = [functools.partial(self._episode, state, span.epoch, *each) for each in left]
+        assert self.run.envs is not None
+        with closing(self.run.envs.run(jobs)) as stored:
+            for _ in stored:
+                now += 1
+                yield state, max(now, span.now), {}
+
+    def finish(self, state: State, span: Span) -> Row:
+        settings, scores = self.settings.eval, self._scores(span.epoch)
+
+        def returns(temperature: float) -> list[float]:
+            return [scores[temperature, number]["return"] for number in range(settings.episodes)]
+
+        row = {
+            "return": float(np.mean(returns(settings.temperature))),
+            "return_std": float(np.std(returns(settings.temperature))),
+            "episodes": settings.episodes,
+            "steps": sum(score["length"] for score in scores.values()),
+            **{f"return_at_{t:g}": float(np.mean(returns(t))) for t in settings.other_temperatures},
+        }
+        warn_of_cut(list(scores.values()), settings.max_steps)
+        return row
+
+    def _episodes(self) -> list[tuple[float, int]]:
+        settings = self.settings.eval
+        temperatures = dict.fromkeys([settings.temperature, *settings.other_temperatures])
+        return [(each, number) for each in temperatures for number in range(settings.episodes)]
+
+    def _scores(self, epoch: int) -> dict[tuple[float, int], Row]:
+        scores = self.run.files.scores
+        return {(x["temperature"], x["number"]): x for x in scores if x["epoch"] == epoch}
+
+    def _episode(
+        self, state: State, epoch: int, temperature: float, number: int, env: Steppable
+    ) -> Iterator[None]:
+        player = acting.player(state.agent.policy, Sampling(temperature))
+        seed = seeds.derive(self.settings.seed, "eval", epoch, number)
+        name = f"evaluation episode {number} of epoch {epoch}"
+        result = score(env, self.run.codecs, player, seed, self.settings.eval.max_steps, name)
+        place = {"epoch": epoch, "temperature": temperature, "number": number}
+        self.run.files.add_score(result | place)
+        yield None
+
+
+def score(env: Steppable, codecs: Codecs, player: Player, seed: int, limit: int, name: str) -> Row:
+    result: Row = {"return": 0.0, "length": 0}
+    for step in play(env, codecs, player, seed, limit, name):
+        result["return"] += step.reward
+        result["length"] += 1
+        result["cut"] = not (step.terminated or step.truncated)
+    return result
+
+
+def warn_of_cut(scores: list[Row], limit: int) -> None:
+    if cut := sum(score["cut"] for score in scores):
+        log.warning(
+            "%d of %d episodes had not ended at the cap of %d steps", cut, len(scores), limit
+        )

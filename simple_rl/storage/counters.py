@@ -1,0 +1,56 @@
+"""Where a run stands. It is saved as the notes of each checkpoint, and only the driver moves it."""
+
+from dataclasses import dataclass, field
+
+from simple_rl.storage import metrics
+
+
+@dataclass
+class Counters:
+    epoch: int = 0  # Epochs finished.
+    local_steps: dict[str, int] = field(default_factory=dict)  # As the Restarter counted them.
+    epoch_began_at: dict[str, int] = field(default_factory=dict)  # Local steps, by mode.
+    modes_done: list[str] = field(default_factory=list)  # In this epoch.
+    eval_steps: int = 0
+    eval_return: float | None = None
+    score: float | None = None  # Of the epoch's evaluation, or else of its collection.
+    best_return: float | None = None
+    metrics_size: int = 0
+    evaluations_size: int = 0
+    episode_sizes: dict[str, int] = field(default_factory=dict)  # By shard.
+    # Of the mode under way: its time so far, and the sums of what its steps reported.
+    under_way: str | None = None
+    seconds: float = 0.0
+    totals: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def real_steps(self) -> int:
+        return self.local_steps.get("collect", 0)
+
+    def target(self, mode: str, steps: int) -> int:
+        """The local step at which the mode ends this epoch, even if its settings changed midway."""
+        done = self.local_steps.get(mode, 0)
+        if mode in self.modes_done:
+            return done
+        return max(self.epoch_began_at.get(mode, 0) + steps, done + 1)
+
+    def open_mode(self, mode: str) -> None:
+        if self.under_way != mode:
+            self.under_way, self.seconds, self.totals = mode, 0.0, {}
+
+    def close_mode(self, mode: str, values: metrics.Row, seconds: float) -> metrics.Row:
+        """The mode's row of metrics."""
+        self.under_way = None
+        self.modes_done.append(mode)
+        if mode in ("collect", "eval"):
+            self.score = values.get("return")
+        if mode == "eval":
+            self.eval_return = values["return"]
+            if self.best_return is None or values["return"] > self.best_return:
+                self.best_return = values["return"]
+        timing = {"seconds": seconds, "steps_per_second": values["steps"] / seconds}
+        return {"mode": mode, "epoch": self.epoch, "real_steps": self.real_steps} | timing | values
+
+    def close_epoch(self) -> None:
+        self.epoch, self.epoch_began_at = self.epoch + 1, dict(self.local_steps)
+        self.modes_done, self.under_way = [], None

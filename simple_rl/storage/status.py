@@ -1,0 +1,41 @@
+"""How a run stands, as of its newest checkpoint. It only reads, so it is safe beside a live run."""
+
+from typing import Any
+
+from simple_rl.storage import metrics
+from simple_rl.storage.checkpoints import Checkpoints
+from simple_rl.storage.counters import Counters
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.manifest import Manifest
+
+
+def read_counters(directory: RunDirectory) -> Counters:
+    newest = Checkpoints(directory.checkpoints).newest()
+    return Counters(**newest.notes) if newest else Counters()
+
+
+def read_metrics(directory: RunDirectory) -> list[metrics.Row]:
+    """The rows that are final. Safe beside a live run."""
+    return metrics.read_rows(directory.metrics, read_counters(directory).metrics_size)
+
+
+def status(directory: RunDirectory) -> dict[str, Any]:
+    live = directory.live  # Asked first, or a run that ends just now would seem stopped.
+    counters = read_counters(directory)
+    n_epochs = Manifest.read(directory).n_epochs
+    if live:
+        state = "running"
+    elif directory.failure.exists():
+        state = "failed"
+    else:
+        state = "finished" if counters.epoch >= n_epochs else "stopped"
+    return {
+        "run": str(directory.path),
+        "state": state,
+        "epoch": counters.epoch,
+        "n_epochs": n_epochs,
+        "real_steps": counters.real_steps,
+        "eval_steps": counters.eval_steps,
+        "local_steps": counters.local_steps,
+        "eval_return": counters.eval_return,
+    }

@@ -102,7 +102,6 @@ def working_memory(micro_batches: int, rematerialize: bool) -> dict[str, float]:
     from simple_rl.training import devices, tasks, update
     from simple_rl.world.serialized import Serialized
 
-    devices.set_up_jax()
     codecs = Codecs.of(spaces.Box(-1, 1, (4,)), spaces.Discrete(2))
     settings = Serialized(Transformer(history=8, width=64, depth=4))
     model = settings.create(codecs.layouts, np.random.default_rng(0))

@@ -99,8 +99,8 @@ def measured(world: TrainedWorld) -> Iterator[tuple[str, float, float]]:
         yield name, calls * steps, work
 
 
-if __name__ == "__main__":
-    devices.set_up_jax()
+@devices.set_up_jax()
+def main() -> None:
     square = np.ones((2048, 2048), np.float32)
     peak = rates(jax.numpy.matmul, square, square)[1]
     print(f"Products of 2,048 by 2,048 run at {peak / 1e9:.0f} GFLOP/s.\n")
@@ -110,3 +110,7 @@ if __name__ == "__main__":
             simple_rl.train(preset, run, 0, BRIEF, env)
             for name, steps, work in measured(TrainedWorld(run)):
                 print(f"| `{preset}` | {name} | {steps:,.0f} | {work / peak:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

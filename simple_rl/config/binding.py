@@ -64,6 +64,7 @@ class Builder:
             arguments[parameter] = _conform(value, target, f"{prefix}.{parameter}", binding)
             shown = binding.value if _has_reference(binding.value) else arguments[parameter]
             self.in_force[f"{prefix}.{parameter}"] = literal(shown)
+        arguments = _shielded(target, prefix, arguments)
         if not reference.call:
             return functools.partial(target, **arguments) if arguments else target
         try:
@@ -186,6 +187,22 @@ def _conform(value: Any, target: Target, key: str, binding: Binding) -> Any:
             f"{binding.where}: {key} must be {kinds.describe(kind)}, "
             f"not {literal(binding.value)[:200]}"
         ) from None
+
+
+def _shielded(target: Target, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """gin would fill in its global bindings, which no stored config has. Defaults keep them out."""
+    try:
+        bound = gin.get_bindings(target, resolve_references=False)
+    except (ValueError, TypeError):  # It is not registered with gin.
+        return arguments
+    parameters, defaults = inspect.signature(target).parameters, {}
+    for parameter in sorted(bound.keys() - arguments.keys()):
+        message = f"gin's global binding of {name}.{parameter} is not read; put it in the config"
+        if parameter not in parameters or parameters[parameter].default is inspect.Parameter.empty:
+            raise UsageError(message)
+        log.warning(message)
+        defaults[parameter] = parameters[parameter].default
+    return defaults | arguments
 
 
 def _registered(name: str) -> Target:

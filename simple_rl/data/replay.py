@@ -123,8 +123,9 @@ class Replay:
     def buffer(self) -> Buffer:
         table = self._table
         is_step = table.remaining > 0
-        rewards = table.rewards[is_step].astype(np.float64)
-        scale: Any = np.float32(np.sqrt((rewards**2).sum() / max(self.steps, 1)) or 1)
+        rewards = table.rewards[is_step]
+        trained_on = table.rewards[is_step & ~table.held_out].astype(np.float64)
+        scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
         return Buffer(
             table,
             training=self._pool(is_step & ~table.held_out),
@@ -143,14 +144,17 @@ class Replay:
         return int(self._table.age.max())
 
     def statistics(self) -> Statistics:
-        seen, rows = self._table.observed(slice(self.rows)), self.step_rows()
-        layout = self._codecs.observation.layout
-        reals = (seen[VECTOR] if layout.mixed else seen).reshape(self.rows, -1)[:, : layout.reals]
+        """Of the training steps alone, or held-out error would flatter the model."""
+        table, layout, rows = self._table, self._codecs.observation.layout, self.step_rows()
+        rows = rows[~table.held_out[rows]]
+        touched = np.union1d(rows, rows + 1)
+        flat = table.observations[VECTOR] if layout.mixed else table.observations
+        reals = flat.reshape(len(flat), -1)[:, : layout.reals]
         return Statistics(
-            observations=Summary.of(reals),
+            observations=Summary.of(reals[touched]),
             changes=Summary.of(reals[rows + 1] - reals[rows]),
-            rewards=Summary.of(self._table.rewards[rows, None]),
-            frames=jax.tree.map(lambda x: x[:EARLY_ROWS:7], seen),
+            rewards=Summary.of(table.rewards[rows, None]),
+            frames=table.observed(touched[:EARLY_ROWS:7]),
         )
 
     def _pool(self, chosen: NDArray[np.bool_]) -> Pool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import PRNGKeyArray
 
 from simple_rl.config.binding import part
-from simple_rl.config.kinds import Count, Size
+from simple_rl.config.kinds import Count, Share, Size
 from simple_rl.data.batches import Batch, Windows
 from simple_rl.policies.policy import ActorCritic
 from simple_rl.training.tasks import Optimizer, Task, Terms
@@ -16,6 +16,7 @@ class Cloning:
     steps: Count = 0
     batch_size: Size = 256
     optimizer: Optimizer = part("cloning/Optimizer", Optimizer())
+    final_rate: Share = 0.2  # The rate falls linearly to this share of itself.
 
     def task(self, frames: int) -> Task:
         return Task(_loss, Windows("training", self.batch_size, frames), self.optimizer)

@@ -61,6 +61,13 @@ class Algorithm(abc.ABC):
     def check(self, actions: Layout) -> None:  # noqa: B027
         """Raises UsageError for actions that it cannot learn."""
 
+    def replays(self, new_steps: int) -> int | None:
+        """Off-policy, its iterations in an epoch of so many real steps, with a model or without.
+
+        None leaves them to the loop: `Dreams.iterations` in a model, or one on the new steps.
+        """
+        return None
+
     def first_networks(self, policy: Any, layouts: Layouts, generator: np.random.Generator) -> Any:
         """The first weights of networks of its own, such as critics. Called on the host."""
         return None
@@ -98,6 +105,18 @@ class Learner(Algorithm):
         agent, report = self.update(agent, rollout, clock._replace(key=key))
         dreamed = {"reward_per_step": rollout.outcomes.rewards.mean()} if experience.world else {}
         return agent, report | dreamed
+
+
+def optimistic(policy: ActorCritic, rollout: Rollout) -> Rollout:
+    """With the values that advantages go by under `ConvolutionalPolicy.threshold`.
+
+    They are not for the value's own targets, where optimism would compound.
+    """
+    if not policy.value_head.threshold:
+        return rollout
+    both = rollout.histories, rollout.next_histories
+    values, next_values = (jax.lax.map(policy.optimistic_value, each) for each in both)
+    return rollout._replace(values=values, next_values=next_values)
 
 
 def minibatch_task(loss: Loss, optimizer: Optimizer) -> Task:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Depth, Positive, Share, Weight
 from simple_rl.learners import returns
-from simple_rl.learners.learner import Agent, Examples, Learner, descend, minibatch_task
+from simple_rl.learners.learner import Agent, Examples, Learner, descend, minibatch_task, optimistic
 from simple_rl.learners.rollouts import Rollout
 from simple_rl.policies.policy import ActorCritic
 from simple_rl.training.slices import Clock
@@ -40,16 +39,12 @@ class PPO(Learner):
         return minibatch_task(self.loss, self.optimizer).start(policy)
 
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
-        advantages = returns.advantages(
-            rollout.outcomes, rollout.values, rollout.next_values, self.discount, self.trace_decay
-        )
-        targets = rollout.values + advantages
-        if agent.policy.value_head.threshold:  # Not for the targets, where optimism would compound.
-            both = rollout.histories, rollout.next_histories
-            now, then = (jax.lax.map(agent.policy.optimistic_value, each) for each in both)
-            advantages = returns.advantages(
-                rollout.outcomes, now, then, self.discount, self.trace_decay
-            )
+        def estimated(x: Rollout) -> returns.Series:
+            decays = self.discount, self.trace_decay
+            return returns.advantages(x.outcomes, x.values, x.next_values, *decays)
+
+        targets = rollout.values + estimated(rollout)
+        advantages = estimated(optimistic(agent.policy, rollout))
         examples = Examples.of(rollout, returns.standardize(advantages), targets)
         agent = agent._replace(policy=agent.policy.ready_for(targets))
         task = minibatch_task(self.loss, self.optimizer)

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Share, Weight
 from simple_rl.learners import returns
-from simple_rl.learners.learner import Agent, Examples, Learner, descend, minibatch_task
+from simple_rl.learners.learner import Agent, Examples, Learner, descend, minibatch_task, optimistic
 from simple_rl.learners.rollouts import Rollout
 from simple_rl.policies.policy import ActorCritic
 from simple_rl.training.slices import Clock
@@ -28,12 +28,15 @@ class REINFORCE(Learner):
         return minibatch_task(self.loss, self.optimizer).start(policy)
 
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
-        values, next_values = rollout.values, rollout.next_values
+        def estimated(x: Rollout) -> returns.Series:
+            return returns.advantages(x.outcomes, x.values, x.next_values, self.discount, 1.0)
+
         if not self.baseline:
-            values = next_values = jnp.zeros_like(values)
-        gains = returns.advantages(rollout.outcomes, values, next_values, self.discount, 1.0)
+            zeros = jnp.zeros_like(rollout.values)
+            rollout = rollout._replace(values=zeros, next_values=zeros)
+        gains = estimated(optimistic(agent.policy, rollout) if self.baseline else rollout)
         weights = returns.standardize(gains) if self.normalize_returns else gains
-        examples = Examples.of(rollout, weights, values + gains)
+        examples = Examples.of(rollout, weights, rollout.values + estimated(rollout))
         agent = agent._replace(policy=agent.policy.ready_for(examples.targets))
         return descend(minibatch_task(self.loss, self.optimizer), agent, examples, clock)
 

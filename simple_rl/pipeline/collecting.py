@@ -13,6 +13,7 @@ from simple_rl.pipeline.mode import Mode, Run, Span, Work
 from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
 from simple_rl.process import seeds
+from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 
 log = logging.getLogger(__name__)
@@ -62,11 +63,23 @@ class Collect(Mode):
         reward = sum(entry.total_reward for entry in entries) / (span.last - span.first)
         cut = sum(entry.steps for entry in entries if not entry.ended)
         row = {"episodes": len(returns), "steps_in_cut_episodes": cut, "reward_per_step": reward}
-        return row | ({"return": float(np.mean(returns))} if returns else {})
+        if returns:
+            row["return"] = float(np.mean(returns))
+        if returns and (clip := self.settings.reward_clip):
+            ended = (x for x in self._store.episodes(span.epoch) if x.terminated or x.truncated)
+            clipped = [x.arrays["rewards"].clip(-clip, clip).sum() for x in ended]
+            row["clipped_return"] = float(np.mean(clipped))
+        return row
+
+    def distributions(self, state: State, span: Span) -> Arrays:
+        episodes = list(self._store.episodes(span.epoch))
+        returns = [x.arrays["rewards"].sum() for x in episodes if x.terminated or x.truncated]
+        rewards = np.concatenate([each.arrays["rewards"] for each in episodes])
+        return {"rewards": rewards, "returns": np.array(returns)}
 
     def _choose_player(self, state: State, epoch: int) -> Player:
         settings = self.settings
-        if epoch == 0 and not settings.cloning.steps and not settings.learns_from_real(epoch):
+        if epoch == 0 and not settings.cloning.steps and not settings.on_policy_in(epoch):
             observation, action = self.run.codecs.layouts
             # Among discrete states nothing has inertia, and holding only narrows what is tried.
             moves = observation.reals or observation.frame

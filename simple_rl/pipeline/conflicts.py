@@ -2,8 +2,11 @@
 
 import logging
 
+from simple_rl.learners.awr import AWR
+from simple_rl.learners.dqn import DQN
 from simple_rl.pipeline.settings import SimPLe
 from simple_rl.process.errors import UsageError
+from simple_rl.world.model import members_of
 
 log = logging.getLogger(__name__)
 
@@ -12,20 +15,21 @@ def check(settings: SimPLe) -> None:
     has_data, trainer = settings.initial_episodes is not None, settings.trainer
     with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
     wanting = [name for name in with_model if getattr(settings, name)]
-    members, parts = getattr(settings.model, "members", 1), trainer.optimizer.micro_batches
+    members, parts = members_of(settings.model), trainer.optimizer.micro_batches
     readers = [each for each in (settings.model, settings.policy) if each]
     misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
+    learns_offline = settings.model or settings.replays(0)
     problems = {
         f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
         "start from the preset images for images, and from base for vectors": misfits,
         "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
-            settings.offline and not settings.cloning.steps and not (has_data and settings.model)
+            settings.offline and not settings.cloning.steps and not (has_data and learns_offline)
         ),
         "SimPLe.real_streams is larger than SimPLe.real_steps_per_epoch": (
             0 < settings.real_steps_per_epoch < settings.real_streams
         ),
         f"learning from real steps needs SimPLe.temperature = 1, not {settings.temperature}": (
-            settings.learns_from_real(0) and settings.temperature != 1
+            settings.on_policy_in(0) and settings.temperature != 1
         ),
         "Cloning.steps and SimPLe.initial_share need SimPLe.initial_episodes": (
             not has_data and (settings.cloning.steps or settings.initial_share is not None)
@@ -49,3 +53,11 @@ def check(settings: SimPLe) -> None:
             raise UsageError(problem)
     if settings.model and members == 1 and settings.offline:
         log.warning("dreams go unpenalised unless the model reports its disagreement")
+    no_baseline = isinstance(settings.learner, DQN | AWR) or not getattr(
+        settings.learner, "baseline", True
+    )
+    if getattr(settings.policy, "threshold", 0) and no_baseline:
+        log.warning(
+            "ConvolutionalPolicy.threshold has no effect: it acts on the advantages of PPO, and of "
+            "REINFORCE with a baseline"
+        )

@@ -40,7 +40,8 @@ class World:
     def of(cls, settings: SimPLe, codecs: Codecs) -> "World":
         assert settings.model is not None
         known = settings.reward_fn, settings.done_fn
-        return cls(settings.model.history, Rules(codecs, *known) if any(known) else None)
+        rules = Rules(codecs, *known, settings.reward_clip) if any(known) else None
+        return cls(settings.model.history, rules)
 
     def simulator(self, learned: Learned) -> Simulator:
         return Simulator(*learned, self.frames, self.rules)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from simple_rl.pipeline.collecting import Collect
 from simple_rl.pipeline.evaluating import Evaluate
@@ -13,8 +13,9 @@ from simple_rl.pipeline.state import State
 from simple_rl.process import progress
 from simple_rl.process.errors import Error
 from simple_rl.process.signals import stop
-from simple_rl.storage.metrics import Row
+from simple_rl.storage.metrics import HISTOGRAMS, Row, histograms
 from simple_rl.storage.restarter import Restarter
+from simple_rl.training import devices
 from simple_rl.training.slices import add_up
 
 # Gets each finished epoch's number and score, and returns True to stop the run there.
@@ -45,7 +46,9 @@ def run_epochs(
                 continue
             if mode.learns:
                 run.ingest(mode.sees(epoch))
-            with restarter.training_loop():
+            # An env may compute in JAX too, at the precision that its user chose.
+            precision = devices.single_precision() if mode.learns else nullcontext()
+            with restarter.training_loop(), precision:
                 span = Span(epoch, first, last - restarter.steps_to_go, last)
                 state = _run_mode(mode, state, span, restarter, closes_epoch=mode is due[-1])
         if counters.epoch == epoch:  # Nothing was left for its last mode to do.
@@ -77,9 +80,11 @@ def _run_mode(
                 if files.due and step < span.last:
                     files.save(state)
                     stop.check()
-        row = {name: total / steps for name, total in counters.totals.items()}
+        row: Row = {name: total / steps for name, total in counters.totals.items()}
         row = {"steps": steps * mode.steps_in_each(), **row, **mode.finish(state, span)}
         row = counters.close_mode(mode.name, row, seconds=time.monotonic() - began)
+        if mode.settings.saving.histograms:
+            row[HISTOGRAMS] = histograms(mode.distributions(state, span))
         _save_finished(mode, state, row, closes_epoch)
     except FloatingPointError as error:
         raise Error(

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
 from simple_rl.process import seeds
+from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,8 @@ class Evaluate(Mode):
     def finish(self, state: State, span: Span) -> Row:
         settings, scores = self.settings.eval, self._scores(span.epoch)
 
-        def returns(temperature: float) -> list[float]:
-            return [scores[temperature, number]["return"] for number in range(settings.episodes)]
+        def returns(temperature: float, name: str = "return") -> list[Any]:
+            return [scores[temperature, number].get(name) for number in range(settings.episodes)]
 
         row = {
             "return": float(np.mean(returns(settings.temperature))),
@@ -54,8 +56,15 @@ class Evaluate(Mode):
             "steps": sum(score["length"] for score in scores.values()),
             **{f"return_at_{t:g}": float(np.mean(returns(t))) for t in settings.other_temperatures},
         }
+        if None not in (clipped := returns(settings.temperature, "clipped_return")):
+            row["clipped_return"] = float(np.mean(clipped))
         warn_of_cut(list(scores.values()), settings.max_steps)
         return row
+
+    def distributions(self, state: State, span: Span) -> Arrays:
+        scores, temperature = self._scores(span.epoch), self.settings.eval.temperature
+        returns = [score["return"] for (each, _), score in scores.items() if each == temperature]
+        return {"returns": np.array(returns)}
 
     def _episodes(self) -> list[tuple[float, int]]:
         settings = self.settings.eval
@@ -72,16 +81,28 @@ class Evaluate(Mode):
         player = acting.player(state.agent.policy, Sampling(temperature))
         seed = seeds.derive(self.settings.seed, "eval", epoch, number)
         name = f"evaluation episode {number} of epoch {epoch}"
-        result = score(env, self.run.codecs, player, seed, self.settings.eval.max_steps, name)
+        limit, clip = self.settings.eval.max_steps, self.settings.reward_clip
+        result = score(env, self.run.codecs, player, seed, limit, name, clip)
         place = {"epoch": epoch, "temperature": temperature, "number": number}
         self.run.files.add_score(result | place)
         yield None
 
 
-def score(env: Steppable, codecs: Codecs, player: Player, seed: int, limit: int, name: str) -> Row:
+def score(
+    env: Steppable,
+    codecs: Codecs,
+    player: Player,
+    seed: int,
+    limit: int,
+    name: str,
+    reward_clip: float | None = None,
+) -> Row:
     result: Row = {"return": 0.0, "length": 0}
     for step in play(env, codecs, player, seed, limit, name):
         result["return"] += step.reward
+        if reward_clip:
+            clipped = min(max(step.reward, -reward_clip), reward_clip)
+            result["clipped_return"] = result.get("clipped_return", 0.0) + clipped
         result["length"] += 1
         result["cut"] = not (step.terminated or step.truncated)
     return result

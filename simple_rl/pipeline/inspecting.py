@@ -22,6 +22,8 @@ from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.training import devices
 from simple_rl.training.compiling import compiled
+from simple_rl.training.static import pinned
+from simple_rl.world.model import members_of
 from simple_rl.world.simulator import Dream
 
 
@@ -32,6 +34,7 @@ class Replayed(NamedTuple):
     observations: NDArray[Any]  # [starts, steps, size]
     rewards: NDArray[Any]  # [starts, steps]
     real: NDArray[np.bool_]  # [starts, steps]: False past the episode's end.
+    held_out: NDArray[np.bool_]  # [starts, steps]: whether all the steps so far were.
     dreamed_observations: NDArray[Any]  # [starts, copies, steps, size]
     dreamed_rewards: NDArray[Any]  # [starts, copies, steps]
     dreamed_ends: NDArray[np.bool_]  # [starts, copies, steps]
@@ -41,7 +44,6 @@ class TrainedWorld:
     """Only reads, so it is safe beside a live run."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        devices.set_up_jax()
         directory = RunDirectory.existing(path)
         self.settings, self.codecs = request.stored(directory).settings, stored_codecs(directory)
         saved = Checkpoints(directory.checkpoints).newest()
@@ -49,8 +51,8 @@ class TrainedWorld:
         trained = counters.local_steps.get("world_model") or self.settings.initial_model
         if self.settings.model is None or saved is None or not trained or not counters.metrics_size:
             raise UsageError(f"{path} has no trained world model")
-        template = self.settings.model.create(self.codecs.layouts, np.random.default_rng(0))
-        self.members: int = getattr(self.settings.model, "members", 1)
+        template = pinned(self.settings.model.create(self.codecs.layouts, np.random.default_rng(0)))
+        self.members = members_of(self.settings.model)
         store = EpisodeStore(directory.episodes, counters.episode_sizes)
         steps = sum(store.steps(epoch) for epoch in range(INITIAL, counters.epoch + 1))
         held_out, clip = self.settings.trainer.held_out, self.settings.reward_clip
@@ -68,7 +70,8 @@ class TrainedWorld:
         steps = int(steps)
         copies = -(-copies // self.members) * self.members
         replay = compiled("replay", _replay, self.recipe, steps, copies)
-        return Replayed(*jax.device_get(replay(self.arrays, rows)))
+        with devices.single_precision():
+            return Replayed(*jax.device_get(replay(self.arrays, rows)))
 
 
 def _replay(
@@ -88,5 +91,6 @@ def _replay(
     return (
         *(table.observations[rows], real.observations, real.rewards),
         jnp.arange(steps) < table.remaining[rows][:, None],
+        jnp.cumprod(real.mask & table.held_out[rows][:, None], axis=1).astype(bool),
         *(x.swapaxes(0, 1).reshape(len(rows), copies, steps, *x.shape[2:]) for x in dreamed),
     )

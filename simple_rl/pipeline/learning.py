@@ -12,12 +12,14 @@ from jaxtyping import Array, Int
 from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL
 from simple_rl.learners import rollouts
-from simple_rl.learners.learner import Agent, Algorithm, Experience
+from simple_rl.learners.learner import Agent, Algorithm, Experience, Learner
 from simple_rl.pipeline import dreaming
 from simple_rl.pipeline.dreaming import Dreamer, Learned, World
 from simple_rl.pipeline.mode import Mode, Span, Work
 from simple_rl.pipeline.state import State, model_loop, trunk_to_model, trunk_to_policy
 from simple_rl.process import seeds
+from simple_rl.storage import trees
+from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 from simple_rl.training.compiling import compiled
@@ -62,6 +64,10 @@ class TrainModel(Mode):
         buffer = self.run.buffer
         return self._loop.evaluate(state.model.weights, buffer) if int(buffer.held_out.size) else {}
 
+    def distributions(self, state: State, span: Span) -> Arrays:
+        assert state.model is not None
+        return trees.to_arrays({"weights": state.model.weights})
+
 
 class TrainPolicy(Mode):
     """The part that the policy's modes share. Their local steps are the learner's iterations."""
@@ -76,10 +82,15 @@ class TrainPolicy(Mode):
     def _slices(self) -> Slices:
         return Slices(self._iteration(), self.name, seeds.derive(self.settings.seed, self.name))
 
+    def _final_rate(self, epoch: int) -> float:
+        return 1.0
+
+    def distributions(self, state: State, span: Span) -> Arrays:
+        return trees.to_arrays({"weights": state.agent.policy})
+
     def _train(self, state: State, data: Any, span: Span) -> Work:
         settings = self.settings
-        decays = settings.final_epoch_decay and span.epoch + 1 == settings.n_epochs
-        ramp = Ramp(span.first, span.last, 1.0, 0.0 if decays else settings.dreams.final_rate)
+        ramp = Ramp(span.first, span.last, 1.0, self._final_rate(span.epoch))
         for agent, step, reports in self._slices.run(state.agent, data, span.now, span.last, ramp):
             state = state._replace(agent=agent)
             # Only at the end, so that the model stays still while the policy dreams in it.
@@ -100,18 +111,32 @@ class TrainWithModel(TrainPolicy):
     _compiling: Future[None] | None = None
 
     def steps(self, epoch: int) -> int:
+        if self.settings.dreams_in(epoch) and (replays := self.settings.replays(epoch)):
+            return replays
         dreams = self.settings.dreams
         multiplier = dreams.multipliers[epoch] if epoch < len(dreams.multipliers) else 1
         return round(multiplier * dreams.iterations) if self.settings.dreams_in(epoch) else 0
 
     def steps_in_each(self) -> int:
-        return self.settings.dreams.count * self.settings.dreams.horizon
+        dreams = self.settings.dreams
+        return dreams.count * dreams.horizon if isinstance(self.settings.learner, Learner) else 1
+
+    def _final_rate(self, epoch: int) -> float:
+        settings = self.settings
+        if settings.final_epoch_decay and epoch + 1 == settings.n_epochs:
+            return 0.0
+        return 1.0 if settings.replays(epoch) else settings.dreams.final_rate
 
     def compile_early(self, state: State, threads: ThreadPoolExecutor) -> None:
         """While the first steps are collected and the model compiles. Only shapes matter here."""
         assert state.model is not None
         data = Learned(state.model.weights, self.run.buffer)
-        self._compiling = threads.submit(self._slices.compile, state.agent, data)
+
+        def compile() -> None:
+            with devices.single_precision():
+                self._slices.compile(state.agent, data)
+
+        self._compiling = threads.submit(compile)
 
     def work(self, state: State, span: Span) -> Work:
         assert state.model is not None
@@ -143,18 +168,21 @@ class TrainWithModel(TrainPolicy):
 
 
 class TrainOnReal(TrainPolicy):
-    """One iteration on the steps just collected, before anything else changes the policy."""
+    """With no model. An on-policy learner gets one iteration, on the steps just collected."""
 
     name = "real_policy"
 
     def steps(self, epoch: int) -> int:
-        return int(self.settings.learns_from_real(epoch))
+        if replays := self.settings.replays(epoch):
+            return 0 if self.settings.dreams_in(epoch) else replays
+        return int(self.settings.on_policy_in(epoch))
 
     def steps_in_each(self) -> int:
-        return self.settings.real_steps_per_epoch
+        return 1 if self.settings.replays(0) else self.settings.real_steps_per_epoch
 
     def work(self, state: State, span: Span) -> Work:
-        rows = self.run.replay.step_rows()[-self.settings.real_steps_per_epoch :]
+        newest = 1 if self.settings.replays(span.epoch) else self.settings.real_steps_per_epoch
+        rows = self.run.replay.step_rows()[-newest:]
         return self._train(self._adapted(state, span), (self.run.buffer, rows), span)
 
     def _iteration(self) -> Step:
@@ -171,6 +199,9 @@ class Clone(TrainPolicy):
 
     def sees(self, epoch: int) -> int:
         return INITIAL
+
+    def _final_rate(self, epoch: int) -> float:
+        return self.settings.cloning.final_rate
 
     def work(self, state: State, span: Span) -> Work:
         state = self._adapted(state, span)

@@ -13,6 +13,7 @@ from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline.run_files import RunFiles
 from simple_rl.pipeline.settings import SimPLe
 from simple_rl.pipeline.state import State
+from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 from simple_rl.training.slices import Reports
@@ -75,6 +76,10 @@ class Mode(abc.ABC):
 
     def finish(self, state: State, span: Span) -> Row:
         """What the mode's row of metrics holds, beside the means of its steps' reports."""
+        return {}
+
+    def distributions(self, state: State, span: Span) -> Arrays:
+        """What `Saving.histograms` shows of the mode's end."""
         return {}
 
     def steps_in_each(self) -> int:

@@ -40,9 +40,8 @@ def opened(
     `acting` has the spaces of a policy from elsewhere that is to act in the env.
     """
     settings = resolved.settings
-    devices.set_up_jax()
     directory.check_usable()
-    with ExitStack() as stack:
+    with devices.set_up_jax(), ExitStack() as stack:
         changed = False
         if resuming := directory.begun:
             stack.enter_context(directory.locked())

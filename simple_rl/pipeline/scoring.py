@@ -20,8 +20,10 @@ from simple_rl.policies.saved import load_policy
 from simple_rl.process import progress, seeds
 from simple_rl.process.errors import UsageError, missing_extra
 from simple_rl.storage.directory import RunDirectory
+from simple_rl.training import devices
 
 
+@devices.set_up_jax()
 def evaluate(
     path: str | os.PathLike[str],
     episodes: int = 10,

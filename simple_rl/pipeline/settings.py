@@ -13,6 +13,7 @@ from simple_rl.config.reading import Config, Reference
 from simple_rl.data.replay import HeldOut
 from simple_rl.envs.images import Images
 from simple_rl.envs.making import Env
+from simple_rl.learners.awr import AWR
 from simple_rl.learners.cloning import Cloning
 from simple_rl.learners.dqn import DQN
 from simple_rl.learners.learner import Algorithm
@@ -70,6 +71,7 @@ class Eval:
 class Saving:
     seconds: Weight = 60.0
     tensorboard: bool = True
+    histograms: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,15 +119,19 @@ class SimPLe:
     def dreams_in(self, epoch: int) -> bool:
         return self.model is not None and epoch >= self.model_free_epochs
 
-    def learns_from_real(self, epoch: int) -> bool:
+    def replays(self, epoch: int) -> int | None:
+        return self.learner.replays(self.real_steps_per_epoch)
+
+    def on_policy_in(self, epoch: int) -> bool:
+        """Whether the policy learns from the very steps that it takes in this epoch."""
         wanted = self.learn_from_real_steps or not self.dreams_in(epoch)
-        return wanted and not self.offline
+        return wanted and not self.offline and not self.replays(epoch)
 
 
 CONFIGURABLES = (
     *(SimPLe, Env, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
     *(Ensemble, Serialized, Transformer, Branching, Video),
-    *(PPO, DQN, REINFORCE, Cloning, *ARCHITECTURES.values()),
+    *(PPO, DQN, REINFORCE, AWR, Cloning, *ARCHITECTURES.values()),
 )
 KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}
 

@@ -19,11 +19,13 @@ from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
+from simple_rl.training import devices
 from simple_rl.training.compiling import compiled
 from simple_rl.training.loop import Loop, TrainState
+from simple_rl.training.static import pinned
 from simple_rl.training.tasks import EvalTask, Task, Terms
 from simple_rl.training.warm_start import take_weights
-from simple_rl.world.model import WorldModel
+from simple_rl.world.model import HasTrunk, WorldModel
 
 log = logging.getLogger(__name__)
 MODEL_WEIGHTS, POLICY_WEIGHTS = "model/weights/", "agent/policy/"  # In a checkpoint's names.
@@ -70,7 +72,8 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
     modelling = model_loop(settings).tasks[0] if model else None
     cloning = settings.cloning.task(1) if settings.cloning.steps else None
     start = compiled("start", _start, modelling, learner, cloning)
-    state: State = jax.device_get(start(model, policy, networks))
+    with devices.single_precision():
+        state: State = jax.device_get(start(*pinned((model, policy, networks))))
     return state
 
 
@@ -135,7 +138,9 @@ def _check_trunks(model: Any, tower: Any, settings: SimPLe) -> None:
             leaf.shape for leaf in jax.tree.leaves(owner.trunk)
         ]
 
-    if not (hasattr(model, "trunk") and hasattr(tower, "trunk") and shape(model) == shape(tower)):
+    if not (
+        isinstance(model, HasTrunk) and isinstance(tower, HasTrunk) and shape(model) == shape(tower)
+    ):
         raise UsageError(
             "SimPLe.policy_from_model and SimPLe.share_trunk need a model and a policy with the "
             "same trunk, such as Serialized and TransformerPolicy of equal sizes; these are "

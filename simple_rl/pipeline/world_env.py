@@ -41,7 +41,8 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         world, beginnings = self._world, self._world.buffer.beginnings
         row = beginnings.rows[self.np_random.integers(int(beginnings.size))]
-        self._dream, self._steps = self._begin(world.arrays, row), 0
+        with devices.single_precision():
+            self._dream, self._steps = self._begin(world.arrays, row), 0
         self._member = np.int32(self.np_random.integers(world.members))
         return world.codecs.observation.decode(np.asarray(world.buffer.table.observations[row])), {}
 
@@ -51,9 +52,10 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         observations, actions = self._world.codecs
         flat = actions.encode_one(actions.split(action))
         seed = np.uint32(self.np_random.integers(2**32))
-        self._dream, prediction = self._step(
-            self._world.arrays, self._dream, flat, seed, self._member
-        )
+        with devices.single_precision():
+            self._dream, prediction = self._step(
+                self._world.arrays, self._dream, flat, seed, self._member
+            )
         self._steps += 1
         return (
             observations.decode(np.asarray(prediction.observation)),

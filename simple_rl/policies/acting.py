@@ -12,6 +12,7 @@ from simple_rl.data.batches import History, Observations
 from simple_rl.envs.playing import Choose, Player
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
+from simple_rl.training import devices
 
 
 def player(policy: Policy, sampling: Sampling) -> Player:
@@ -26,8 +27,9 @@ def player(policy: Policy, sampling: Sampling) -> Player:
         def choose(observation: Observations) -> NDArray[Any]:
             nonlocal carry
             noise = Noise.on_host(policy.layout, generator, sampling)
-            carry = begin(leaves, observation) if carry is None else carry
-            carry, action = act(leaves, carry, observation, noise)
+            with devices.single_precision():
+                carry = begin(leaves, observation) if carry is None else carry
+                carry, action = act(leaves, carry, observation, noise)
             return np.asarray(action)
 
         return choose

@@ -21,7 +21,6 @@ from simple_rl.process.errors import Error, UsageError
 from simple_rl.storage import archive, trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.training import devices
 
 
 def policy_bytes(
@@ -73,7 +72,6 @@ class LoadedPolicy:
 
 def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
     """Loads a policy file, or a run directory's latest policy."""
-    devices.set_up_jax()
     return LoadedPolicy(RunDirectory(path).policy if Path(path).is_dir() else Path(path))
 
 

@@ -13,12 +13,14 @@ from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
 from simple_rl.report import film, plots
 from simple_rl.report.video import FORMATS, check_output
 from simple_rl.storage import files
+from simple_rl.training import devices
 
 log = logging.getLogger(__name__)
 MAX_ENTRIES = 24
 COPIES = 20
 
 
+@devices.set_up_jax()
 def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, skip: int = 0) -> None:
     """Shows the newest episodes, from as near to step `skip` as leaves room for the dream."""
     world = TrainedWorld(run)
@@ -48,7 +50,9 @@ def _figure(replayed: Replayed, labels: list[str], offsets: NDArray[Any]) -> Fig
     figure = Figure(figsize=(1.5 + 3.2 * columns, 0.8 + 1.25 * rows))
     grid = figure.subplots(rows, columns, sharex="col", squeeze=False)
     for column, axes in enumerate(grid.T):
-        start, real, rewards, mask, dreamed, dreamed_rewards, ends = (x[column] for x in replayed)
+        start, real, rewards, mask, _, dreamed, dreamed_rewards, ends = (
+            x[column] for x in replayed
+        )
         length = mask.sum()
         real = np.concatenate([start[None], real[:length]]) + offsets
         first = np.broadcast_to(start, (len(dreamed), 1, len(start)))

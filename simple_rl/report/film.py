@@ -29,7 +29,8 @@ def shows_images(codec: Codec) -> bool:
 
 def write_film(path: Path, replayed: Replayed, codec: Codec) -> None:
     """A video with the episodes side by side, or one picture with time running to the right."""
-    episodes = zip(*replayed[:2], replayed.dreamed_observations[:, 0], replayed.real, strict=True)
+    both = replayed.observations, replayed.dreamed_observations[:, 0]
+    episodes = zip(replayed.start, *both, replayed.real, strict=True)
     # [episodes, real and dreamed, steps, height, width, colours]
     tiles = np.array(
         [

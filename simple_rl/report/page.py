@@ -22,6 +22,7 @@ from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.metrics import Row
+from simple_rl.training import devices
 
 SEED = "SimPLe.seed"
 
@@ -40,7 +41,17 @@ class Run:
         values = {key: reading.literal(binding.value) for key, binding in bindings.items()}
         return cls(path, status.status(directory), status.read_metrics(directory), values)
 
+    @property
+    def comparable_return(self) -> str:
+        """Dreams pay clipped rewards where learning sees them so."""
+        return (
+            "return"
+            if self.values.get("SimPLe.reward_clip", "None") == "None"
+            else "clipped_return"
+        )
 
+
+@devices.set_up_jax()
 def write_report(paths: Sequence[Path], output: Path) -> None:
     check_output(output, (".html", ".htm"))
     runs = [Run.read(path) for path in {path.resolve(): path for path in paths}.values()]
@@ -75,7 +86,7 @@ def _group_summary(name: str, members: list[Run]) -> dict[str, Any]:
 def _run_section(run: Run) -> dict[str, Any]:
     figure = Figure(figsize=(10, 2.7))
     returns, errors, times = figure.subplots(1, 3)
-    _dreamed_beside_real(returns, run.rows)
+    _dreamed_beside_real(returns, run)
     _time_by_mode(times, run.rows)
     note = None
     try:
@@ -83,7 +94,7 @@ def _run_section(run: Run) -> dict[str, Any]:
     except UsageError as error:
         note = f"No model error is shown: {error}."
         errors.set_axis_off()
-    verdict = analysis.verdict(run.rows)
+    verdict = analysis.verdict(run.rows, run.comparable_return)
     return vars(run) | {"picture": _picture(figure), "verdict": verdict, "note": note}
 
 
@@ -114,11 +125,12 @@ def _across_seeds(members: list[Run], mode: str) -> Any:
     return np.array(points).reshape(-1, 4).T
 
 
-def _dreamed_beside_real(axis: Axes, rows: list[Row]) -> None:
-    dreamed, real = analysis.series(rows, "policy", "dreamed_return"), analysis.real_returns(rows)
+def _dreamed_beside_real(axis: Axes, run: Run) -> None:
+    dreamed = analysis.series(run.rows, "policy", "dreamed_return")
+    real = analysis.real_returns(run.rows, run.comparable_return)
     axis.plot(list(real), list(real.values()), ".-", color=plots.REAL, label="real")
     axis.plot(list(dreamed), list(dreamed.values()), ".--", color=plots.DREAMED, label="dreamed")
-    axis.set(title="Dreamed and real return", xlabel="epoch")
+    axis.set(title=f"Dreamed and real {run.comparable_return.replace('_', ' ')}", xlabel="epoch")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axis.legend()
 

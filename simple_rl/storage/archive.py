@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -15,6 +16,11 @@ from simple_rl.process.errors import DamageError, Error
 
 VERSION = 1
 KEY = "simple_rl"  # A single key, because safetensors orders several at random.
+NARROW = {
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
 
 _type_name = functools.cache(str)  # NumPy takes longer over it than zlib does over an array.
 
@@ -36,7 +42,7 @@ def pack(kind: str, arrays: Mapping[str, NDArray[Any]], notes: Mapping[str, Any]
 
 def unpack(kind: str, content: bytes, path: Path) -> Archive:
     try:
-        arrays = safetensors.numpy.load(content)
+        arrays = {name: _array(**view) for name, view in safetensors.deserialize(content)}
         length = int.from_bytes(content[:8], "little")
         header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"][KEY])
         whole = header.pop("checksum") == _checksum(header, arrays)
@@ -48,6 +54,14 @@ def unpack(kind: str, content: bytes, path: Path) -> Archive:
         raise Error(f"{path} holds a {header['kind']}, not a {kind}")
     check_version(header["version"], path)
     return Archive(arrays, header["notes"])
+
+
+def _array(dtype: str, shape: list[int], data: bytearray) -> NDArray[Any]:
+    """safetensors writes the narrow floats of ml_dtypes, but its reader for NumPy lacks them."""
+    kind = NARROW.get(dtype) or (
+        "?" if dtype == "BOOL" else f"<{dtype[0].lower()}{int(dtype[1:]) // 8}"
+    )
+    return np.frombuffer(data, kind).reshape(shape)
 
 
 def check_version(version: int, path: Path) -> None:

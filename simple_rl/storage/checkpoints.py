@@ -108,7 +108,7 @@ class Checkpoints:
 
 def check_finite(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        if not isinstance(value, str) and not np.isfinite(value).all():
+        if not isinstance(value, str | dict) and not np.isfinite(value).all():
             raise FloatingPointError(f"{name} is not finite")
 
 

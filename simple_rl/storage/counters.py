@@ -52,5 +52,7 @@ class Counters:
         return {"mode": mode, "epoch": self.epoch, "real_steps": self.real_steps} | timing | values
 
     def close_epoch(self) -> None:
+        if not {"collect", "eval"} & {*self.modes_done}:
+            self.score = None
         self.epoch, self.epoch_began_at = self.epoch + 1, dict(self.local_steps)
         self.modes_done, self.under_way = [], None

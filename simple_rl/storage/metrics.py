@@ -7,10 +7,35 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from simple_rl.process.errors import DamageError
 from simple_rl.storage import files
+from simple_rl.storage.archive import Arrays
 
 Row = dict[str, Any]
+HISTOGRAMS, BUCKETS = "histograms", 30  # The key in a row, and their size.
+
+
+def histograms(arrays: Arrays) -> dict[str, dict[str, Any]]:
+    """In the fields of TensorBoard's own record."""
+    found = {}
+    for name, array in arrays.items():
+        if array.size:
+            values = np.asarray(array, np.float64)
+            low, high = float(values.min()), float(values.max())
+            limits = np.linspace(low, high, BUCKETS + 1)[1:] if low < high else np.array([high])
+            counts = np.bincount(np.searchsorted(limits, values.ravel()), minlength=len(limits))
+            found[name] = {
+                "min": low,
+                "max": high,
+                "num": values.size,
+                "sum": float(values.sum()),
+                "sum_squares": float((values**2).sum()),
+                "bucket_limit": limits.tolist(),
+                "bucket": counts.tolist(),
+            }
+    return found
 
 
 def append_row(path: Path, row: Row) -> None:
@@ -44,7 +69,7 @@ class Board(abc.ABC):
     def add_rows(self, rows: Iterable[Row]) -> None:
         events = []
         for step, wall_time, values in map(self.point, rows):
-            summary = {"value": [{"tag": tag, "simple_value": values[tag]} for tag in values]}
+            summary = {"value": [each for item in values.items() for each in _tagged(*item)]}
             events.append(_event(step=step, wall_time=wall_time, summary=summary))
         self._write("ab", b"".join(events))
 
@@ -53,6 +78,12 @@ class Board(abc.ABC):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open(mode) as file:
                 file.write(content)
+
+
+def _tagged(tag: str, value: Any) -> list[dict[str, Any]]:
+    if not tag.endswith(HISTOGRAMS) or not isinstance(value, dict):
+        return [{"tag": tag, "simple_value": value}]
+    return [{"tag": tag.removesuffix(HISTOGRAMS) + name, "histo": value[name]} for name in value]
 
 
 def _event(**fields: Any) -> bytes:

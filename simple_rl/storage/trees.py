@@ -17,7 +17,19 @@ def to_arrays(tree: object) -> Arrays:
     import jax
 
     leaves, structure = jax.tree.flatten(tree)
-    return dict(zip(_names(structure), map(np.asarray, leaves), strict=True))
+    return dict(zip(_names(structure), map(_plain, leaves), strict=True))
+
+
+def _plain(leaf: Any) -> NDArray[Any]:
+    import jax
+
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _is_key(leaf: Any) -> bool:
+    import jax
+
+    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 @functools.lru_cache(16)
@@ -42,7 +54,13 @@ def from_arrays(template: Tree, arrays: Mapping[str, NDArray[Any]]) -> Tree:
     if misfits:
         more = f" (and {len(misfits) - 1} more)" if len(misfits) > 1 else ""
         raise UsageError(f"the stored weights do not fit: {misfits[0]}{more}")
-    tree: Tree = jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
+
+    def restored(array: Any, leaf: Any) -> Any:
+        impl = jax.random.key_impl(leaf) if _is_key(leaf) else None
+        return jax.random.wrap_key_data(array, impl=impl) if impl else array
+
+    leaves, structure = jax.tree.flatten(template)
+    tree: Tree = jax.tree.unflatten(structure, map(restored, map(arrays.get, wanted), leaves))
     return tree
 
 

@@ -4,10 +4,13 @@ import functools
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike, PRNGKeyArray
@@ -61,18 +64,41 @@ def _high_product(x: jax.Array, y: jax.Array) -> jax.Array:
     return (x >> half) * (y >> half) + (middle >> half) + (other >> half)
 
 
-def set_up_jax() -> None:
-    """Keeps compiled code between runs, unless the user has set JAX up otherwise."""
+def single_precision() -> AbstractContextManager[Any]:
+    """All our arrays are of 32 bits, whatever the host program or its env has chosen."""
+    precision: AbstractContextManager[Any] = jax.enable_x64(False)
+    return precision
+
+
+@contextmanager
+def set_up_jax() -> Iterator[None]:
+    """Keeps compiled code between runs, unless the user has set JAX up otherwise.
+
+    The host program gets its own settings back at the end.
+    """
     settings: Any = jax.config
     # We always wait for the result, and handing an action to another thread doubles its cost.
-    settings.update("jax_cpu_enable_async_dispatch", False)
-    if settings.jax_compilation_cache_dir is None:
+    ours: dict[str, Any] = {"jax_cpu_enable_async_dispatch": False}
+    if own_cache := settings.jax_compilation_cache_dir is None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        settings.update("jax_compilation_cache_dir", str(Path(home) / "simple-rl"))
+        ours["jax_compilation_cache_dir"] = str(Path(home) / "simple-rl")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        settings.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if not isinstance(warnings.showwarning, functools.partial):
-        warnings.showwarning = functools.partial(_mend_or_show, warnings.showwarning)
+        ours["jax_persistent_cache_min_compile_time_secs"] = 0
+    theirs, show = {name: settings.values[name] for name in ours}, warnings.showwarning
+
+    def change(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            settings.update(name, value)
+        if own_cache:  # JAX looks at the folder only once.
+            compilation_cache.reset_cache()
+
+    change(ours)
+    warnings.showwarning = functools.partial(_mend_or_show, show)
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+        change(theirs)
 
 
 def _mend_or_show(show: Any, message: Warning | str, *details: Any, **more: Any) -> None:
@@ -80,7 +106,7 @@ def _mend_or_show(show: Any, message: Warning | str, *details: Any, **more: Any)
     torn = re.match(r"Error reading persistent compilation cache entry for '(\w+)'", str(message))
     settings: Any = jax.config
     folder = settings.jax_compilation_cache_dir
-    if torn and os.access(folder, os.W_OK):
+    if torn and folder and os.access(folder, os.W_OK):
         for entry in Path(folder).glob(f"{torn[1]}-*-cache"):
             entry.unlink(missing_ok=True)
     else:

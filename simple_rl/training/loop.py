@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import optax
 
-from simple_rl.storage import metrics
+from simple_rl.storage import metrics, trees
 from simple_rl.storage.journal import Journal
 from simple_rl.training import devices, update
 from simple_rl.training.compiling import compiled
 from simple_rl.training.slices import Clock, Ramp, Reports, Slices
+from simple_rl.training.static import pinned, unpinned
 from simple_rl.training.tasks import EvalTask, Scalars, Task
 
 
@@ -42,6 +43,7 @@ class Loop:
         self._evaluate = compiled(f"{name}_evaluation", _evaluate, tuple(eval_tasks))
 
     def start(self, weights: Any) -> TrainState:
+        weights = pinned(weights)
         return TrainState(weights, tuple(task.start(weights) for task in self.tasks))
 
     def advance(
@@ -55,7 +57,7 @@ class Loop:
                 yield result
 
     def evaluate(self, weights: Any, data: Any) -> dict[str, float]:
-        report = self._evaluate(*devices.replicate((weights, data)))
+        report = self._evaluate(*devices.replicate((pinned(weights), data)))
         return {name: float(value) for name, value in report.items()}
 
     def run(
@@ -66,10 +68,12 @@ class Loop:
         directory: str | os.PathLike[str],
         evaluate_at: Collection[int] = (),
         checkpoint_at: Collection[int] = (),
+        histograms: bool = False,
     ) -> Any:
         """Trains up to `steps`, from the directory's checkpoint if any, and returns the weights.
 
-        Each evaluation adds a row to `metrics.jsonl` and `tb/`, with the latest step's report.
+        Each evaluation adds a row to `metrics.jsonl` and `tb/`, with the latest step's report,
+        and with `histograms` one of each weight.
         """
         journal = Journal(Path(directory), Path(directory) / "metrics.jsonl")
         state, step = journal.restore(self.start(weights)), journal.step
@@ -78,10 +82,14 @@ class Loop:
             [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
             if step in evaluate_at:
                 latest = {name: float(values[-1]) for name, values in reports.items()}
-                journal.add_row({"step": step, **latest, **self.evaluate(state.weights, data)})
+                row: metrics.Row = {"step": step, **latest, **self.evaluate(state.weights, data)}
+                if histograms:
+                    arrays = trees.to_arrays({"weights": state.weights})
+                    row[metrics.HISTOGRAMS] = metrics.histograms(arrays)
+                journal.add_row(row)
             if step in checkpoint_at or step == steps:
                 journal.save(step, state)
-        return state.weights
+        return unpinned(state.weights)
 
 
 def _step(

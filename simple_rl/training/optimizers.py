@@ -17,7 +17,7 @@ def muon(learning_rate: ArrayLike, weight_decay: float = 0.05) -> optax.Gradient
     def axes(path: Any, leaf: Any) -> Any:
         if not jax.tree_util.keystr(path).endswith(".weight") or not hasattr(leaf, "shape"):
             return None
-        if min(leaf.shape[-2:]) < NARROWEST:
+        if leaf.ndim < 2 or min(leaf.shape[-2:]) < NARROWEST:
             return None
         inputs = (0, 1, 2) if leaf.ndim == 4 else leaf.ndim - 2
         return optax.contrib.MuonDimensionNumbers(inputs, leaf.ndim - 1)

@@ -48,6 +48,7 @@ class Optimizer:
     max_gradient_norm: Positive | None = 1.0
     micro_batches: Size = 1  # Or the next divisor of the batch. They give the same update.
     rematerialize: bool = False  # Saves memory in the blocks that a model marks as `recomputed`.
+    summaries: bool = False  # As `Task.summaries`, for every task that it serves.
 
     def __post_init__(self) -> None:
         """Tries out what a config has put together, before any real step is spent on it."""

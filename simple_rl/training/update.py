@@ -27,7 +27,7 @@ def train_step(
     trained, rest = task.partition(weights)
     gradients, report = _gradients(task, trained, rest, _draw(task, data, key, step))
     report["gradient_norm"] = norm = optax.tree.norm(gradients)
-    if task.summaries:
+    if task.summaries or task.optimizer.summaries:
         report |= _norms("gradients", gradients) | _norms("weights", trained)
     if limit := task.optimizer.max_gradient_norm:
         gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)

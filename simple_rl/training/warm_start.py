@@ -7,6 +7,7 @@ from simple_rl.process.errors import UsageError
 from simple_rl.storage import trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.checkpoints import Checkpoints
+from simple_rl.training.static import pinned, unpinned
 
 
 class Taken(NamedTuple):
@@ -23,7 +24,8 @@ def warm_start(weights: Any, directory: str | os.PathLike[str]) -> tuple[Any, Ta
     saved = Checkpoints(directory).newest()
     if saved is None:
         raise UsageError(f"{directory} holds no checkpoint")
-    return take_weights(weights, trees.under("weights/", saved.arrays))
+    weights, taken = take_weights(pinned(weights), trees.under("weights/", saved.arrays))
+    return unpinned(weights), taken
 
 
 def take_weights(weights: Any, stored: Arrays) -> tuple[Any, Taken]:

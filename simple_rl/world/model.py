@@ -1,7 +1,7 @@
 """What a world model offers. Observations and actions are flat arrays: see `Layout`."""
 
 import abc
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import equinox as eqx
 import numpy as np
@@ -56,3 +56,21 @@ class ModelSettings(abc.ABC):
     @abc.abstractmethod
     def create(self, layouts: Layouts, generator: np.random.Generator) -> WorldModel:
         """Raises UsageError for spaces that it cannot model."""
+
+
+@runtime_checkable
+class HasMembers(Protocol):
+    """The settings of an ensemble, whose model gives row `i` of a batch to member `i % members`."""
+
+    members: int
+
+
+@runtime_checkable
+class HasTrunk(Protocol):
+    """A model or a policy's tower with a part that the other may take over, if it is alike."""
+
+    trunk: Any
+
+
+def members_of(settings: ModelSettings | None) -> int:
+    return settings.members if isinstance(settings, HasMembers) else 1

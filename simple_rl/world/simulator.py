@@ -30,6 +30,7 @@ class Rules:
     codecs: Codecs
     reward_fn: Rule | None = None
     done_fn: Rule | None = None
+    reward_clip: float | None = None  # As the model learned its own rewards.
 
     def apply(
         self,
@@ -39,7 +40,8 @@ class Rules:
     ) -> Prediction:
         step = observation, action, prediction.observation
         if self.reward_fn:
-            prediction = prediction._replace(reward=self._each(self.reward_fn, *step, jnp.float32))
+            reward, limit = self._each(self.reward_fn, *step, jnp.float32), self.reward_clip
+            prediction = prediction._replace(reward=reward.clip(-limit, limit) if limit else reward)
         if self.done_fn:
             prediction = prediction._replace(terminated=self._each(self.done_fn, *step, bool))
         return prediction

@@ -161,3 +161,22 @@ def test_includes_have_a_depth_limit(tmp_path):
         write(tmp_path / f"{n}.gin", f"include '{n + 1}.gin'")
     with pytest.raises(UsageError, match="limit of 32"):
         resolved(tmp_path / "0.gin")
+
+
+@gin.configurable
+def scaled_reward(before, action, after, scale=1):
+    return scale
+
+
+def test_a_global_binding_is_not_read(caplog):
+    def reward(*lines):
+        table = reading.read([], ["SimPLe.reward_fn=@scaled_reward", *lines])
+        return resolve(table).settings.reward_fn(0, 0, 0)
+
+    gin.bind_parameter("scaled_reward.scale", 7)
+    try:
+        assert (reward(), reward("scaled_reward.scale=3")) == (1, 3)
+        assert scaled_reward(0, 0, 0) == 7
+    finally:
+        gin.clear_config()
+    assert caplog.text.count("global binding of scaled_reward.scale is not read") == 1

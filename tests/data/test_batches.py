@@ -93,3 +93,15 @@ def test_rewards_are_clipped_for_learning_and_a_full_buffer_grows():
     assert table.rewards[rows].tolist() == [1, 0.5, -1] * 3
     assert table.observations[rows, 0].tolist() == [0, 1, 2] * 3
     assert recorded.arrays["rewards"].tolist() == [5, 0.5, -2]
+
+
+def test_nothing_that_is_measured_sees_a_held_out_step():
+    def measured(surprise):
+        seen, rewards = np.arange(65.0), np.ones(64)
+        seen[57:] += surprise  # Steps 56 to 63 are held out.
+        rewards[56:] += surprise
+        replay = replay_of(CODECS, [episode(seen, rewards=rewards)], held_out=0.125)
+        return replay.statistics(), replay.buffer().reward_scale
+
+    np.testing.assert_equal(measured(0), measured(1000))
+    assert measured(1000)[0].observations.high == 56

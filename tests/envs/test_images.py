@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from simple_rl import UsageError
 from simple_rl.envs import making
 from simple_rl.envs.codec import Codecs
-from simple_rl.envs.images import Images, looks_like_image
+from simple_rl.envs.images import Images, looks_like_image, only_image
 
 
 def codec_of(space, **settings):
@@ -76,7 +76,7 @@ def test_an_image_beside_numbers_is_refused_with_the_way_round():
     alone = codec_of(spaces.Dict(camera=image))
     assert frame_of(alone, {"camera": image.high}).shape == (16, 16, 1)
     with pytest.raises(UsageError, match=r"TransformObservation.*--config base"):
-        codec_of(spaces.Dict(camera=image, speed=spaces.Box(0, 1)))
+        only_image(spaces.Dict(camera=image, speed=spaces.Box(0, 1)))
 
 
 def test_the_atari_protocol_against_the_bare_emulator():

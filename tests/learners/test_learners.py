@@ -1,5 +1,7 @@
 """Each learner on a probe: two pure functions whose best action and true values are known."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,9 @@ from simple_rl.learners.ppo import PPO
 from simple_rl.learners.reinforce import REINFORCE
 from simple_rl.learners.rollouts import roll_out
 from simple_rl.learners.value_tasks import Targets, WithTarget, policy_task, value_task
+from simple_rl.networks.layers import Linear
 from simple_rl.policies.towers import MLPPolicy
+from simple_rl.policies.values import BucketHead
 from simple_rl.training.devices import key_at
 from simple_rl.training.loop import Loop
 from simple_rl.training.slices import Clock
@@ -153,3 +157,21 @@ def test_value_and_policy_tasks_alternate_on_one_network():
     weights = trained(loop, WithTarget(policy, policy), chain(), 1010)
     assert chain_error(weights) < 0.3
     assert jax.nn.softmax(weights.online(history(range(6)))[0].logits)[:, 0, 1].min() > 0.7
+
+
+@pytest.mark.parametrize("learner", [PPO(), REINFORCE()], ids=["PPO", "REINFORCE"])
+def test_the_threshold_steers_every_learner_that_has_advantages(learner):
+    def gradient_norm(threshold):
+        policy, generator = policy_for(CHAIN), np.random.default_rng(0)
+        head = BucketHead(Linear.create(generator, 16, 9, gain=5), 1.0, threshold)
+        policy, seen = dataclasses.replace(policy, value_head=head), history(np.arange(6))
+
+        def step(state, action, key):
+            return state, (seen.observation + 1), action[:, 0], jnp.zeros(6, bool)
+
+        rollout = roll_out(lambda _: (None, seen), step, policy, learner.sampling, 2, key_at(0))
+        agent = Agent(policy, learner.start(policy))
+        return learner.update(agent, rollout, Clock(key_at(1), 0, 1.0))[1]["gradient_norm"]
+
+    plain, steered = jax.jit(lambda: (gradient_norm(0.0), gradient_norm(0.5)))()
+    assert plain != pytest.approx(steered, rel=1e-4)

@@ -1,15 +1,21 @@
+import os
 import runpy
 import shutil
+import subprocess
 import sys
 
+import gin
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 import simple_rl
-from scripts.sameness import board_points
+from scripts.sameness import board_points, differences
+from simple_rl.data.batches import History
+from simple_rl.data.episodes import EpisodeStore
 from simple_rl.envs.making import Env
+from simple_rl.learners.ppo import PPO
 from simple_rl.pipeline.scoring import evaluate
 from simple_rl.pipeline.training import collect
 from simple_rl.policies.saved import policy_bytes
@@ -17,7 +23,7 @@ from simple_rl.policies.towers import MLPPolicy
 from simple_rl.process import seeds
 from simple_rl.storage import trees
 from tests import probes
-from tests.support import ROOT, TINY, episodes, rows, train_tiny
+from tests.support import PROBES, ROOT, TINY, episodes, rows, train_tiny
 
 
 def weights(run, prefix):
@@ -219,15 +225,106 @@ def test_the_rates_of_later_epochs_and_of_the_last(finished_run, tmp_path):
     assert first_epoch_and_second(tmp_path / "policy", "world_model") == [True, True]
 
 
+@gin.configurable
+class Telling(PPO):
+    def update(self, agent, rollout, clock):
+        agent, report = super().update(agent, rollout, clock)
+        return agent, report | {"likelihood": rollout.log_probabilities.sum()}
+
+
 def test_real_steps_within_each_epoch_are_learned_from_by_the_policy_that_took_them(tmp_path):
-    bindings = "SimPLe.learn_from_real_steps=True", "Eval.episodes=0"
+    bindings = "SimPLe.learn_from_real_steps=True", "SimPLe.learner=@Telling()", "Eval.episodes=0"
+    policies = []
+
+    def remember(epoch, score):
+        policies.append(simple_rl.load_policy(tmp_path)._policy)
+
+    train_tiny(tmp_path, *bindings, callback=remember)
+    taken = [each.arrays for each in EpisodeStore(tmp_path / "episodes").episodes(1)]
+    seen = np.concatenate([each["observations"][:-1] for each in taken])[:, None]
+    actions = np.concatenate([each["actions"] for each in taken])[:, None]
+    history = History(seen, np.zeros((len(seen), 0, 1)))
+    before, after = (x(history)[0].log_probability(actions).sum() for x in policies)
+    assert rows(tmp_path, "real_policy")[1]["likelihood"] == pytest.approx(before, rel=1e-5)
+    assert before != pytest.approx(after, rel=1e-4)
+
+
+def test_an_epoch_without_real_steps_has_no_score(finished_run, tmp_path):
+    seen, offline = (
+        [],
+        (f"SimPLe.initial_episodes='{finished_run}'", "SimPLe.real_steps_per_epoch=0"),
+    )
+    bindings = *offline, "SimPLe.n_epochs=4", "Eval.every=2"
+    train_tiny(tmp_path, *bindings, callback=lambda epoch, score: seen.append(score))
+    assert [score is None for score in seen] == [True, False, True, False]
+
+
+def test_cloning_has_a_rate_of_its_own(finished_run, tmp_path):
+    def loss(name, *more):
+        data = f"SimPLe.initial_episodes='{finished_run}'", "Cloning.steps=9", "SimPLe.n_epochs=1"
+        train_tiny(tmp_path / name, *data, *more)
+        return rows(tmp_path / name, "cloning")[0]["loss"]
+
+    dreams = "Dreams.final_rate=1.0", "SimPLe.final_epoch_decay=True"
+    assert loss("plain") == loss("dreams", *dreams) != loss("own", "Cloning.final_rate=1.0")
+
+
+def test_summaries_and_histograms_from_gin(finished_run, tmp_path):
+    bindings = "Optimizer.summaries=True", "Saving.histograms=True"
     train_tiny(tmp_path, *bindings)
-    assert [row["mode"] for row in rows(tmp_path)] == [
-        "collect",
-        "real_policy",
-        "world_model",
-        "policy",
-    ] * 2
+    assert {
+        *("world_model/gradients/dynamics_head.weight", "policy/weights/action_head.bias"),
+        *("world_model/weights/dynamics_head/weight", "policy/weights/action_head/bias"),
+        *("collect/rewards", "collect/returns", "eval/returns"),
+    } <= {tag for tag, _, _ in board_points(tmp_path)}
+    row = rows(tmp_path, "collect")[0]
+    returns = row["histograms"]["returns"]
+    assert returns["sum"] / returns["num"] == pytest.approx(row["return"])
+    assert rows(tmp_path, "policy")[0]["loss"] == pytest.approx(
+        rows(finished_run, "policy")[0]["loss"]
+    )
+
+
+def test_awr_learns_from_a_log_without_a_model(tmp_path):
+    collect(f"{PROBES}:Slope", 300, tmp_path / "data")
+    bindings = f"SimPLe.initial_episodes='{tmp_path}/data'", "SimPLe.real_steps_per_epoch=0"
+    learner = (
+        "SimPLe.learner=@AWR()",
+        "SimPLe.model=None",
+        "AWR.discount=0.5",
+        "AWR.temperature=0.1",
+    )
+    status = train_tiny(
+        tmp_path / "run", *bindings, *learner, "Eval.max_steps=10", env=probes.Slope
+    )
+    assert status["eval_return"] > -20  # The best is -10, and the log has -30.
+
+
+def test_an_optimiser_in_half_precision_resumes(tmp_path):
+    train_tiny(tmp_path, "policy/optax.adam.mu_dtype='bfloat16'", "SimPLe.n_epochs=1")
+    assert train_tiny(tmp_path, "SimPLe.n_epochs=2", config=())["epoch"] == 2
+    assert "bfloat16" in {x.dtype.name for x in weights(tmp_path, "agent/memory/").values()}
+
+
+HOST = """
+import sys, warnings, jax, simple_rl
+before = dict(jax.config.values), warnings.showwarning
+simple_rl.train(*sys.argv[1:])
+world = simple_rl.load_world(sys.argv[2])
+world.step(simple_rl.load_policy(sys.argv[2])(world.reset()[0]))
+assert (dict(jax.config.values), warnings.showwarning) == before
+assert jax.numpy.ones(1).dtype == "float64"
+"""
+
+
+def test_a_host_in_double_precision_gets_the_same_run_and_keeps_its_settings(
+    finished_run, tmp_path
+):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    env |= {"JAX_ENABLE_X64": "1", "XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", HOST, TINY, tmp_path / "run"], env=env, check=True)
+    assert not differences(tmp_path / "run", finished_run)
+    assert list((tmp_path / "simple-rl").glob("jit_policy*"))
 
 
 def test_a_callback_gets_each_score_and_can_stop_the_run(finished_run, tmp_path):

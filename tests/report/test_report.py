@@ -11,7 +11,7 @@ from simple_rl import UsageError
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.report import analysis
 from simple_rl.report.dream import write_dream
-from simple_rl.report.page import write_report
+from simple_rl.report.page import Run, write_report
 from tests import probes
 from tests.support import episodes, train_tiny
 
@@ -55,14 +55,45 @@ def test_an_epoch_too_short_for_a_good_episode_is_no_evidence_of_exploiting():
     assert "agree" in analysis.verdict([*rows, {"mode": "eval", "epoch": 2, "return": 500}]).text
 
 
-def test_the_baseline_error_is_that_of_the_recorded_episodes(finished_run):
+def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
     recorded = [each.arrays["observations"] for each in episodes(finished_run)]
-    changes = np.concatenate([np.diff(x, axis=0) for x in recorded]) / np.concatenate(recorded).std(
-        0
-    )
-    held_out = changes[np.arange(len(changes)) // 8 % 8 == 7]
+    steps = [(x, t) for x in recorded for t in range(len(x) - 1)]
+    held = [n // 8 % 8 == 7 for n in range(len(steps))]
+    trained_on = {
+        (id(x), t + k): x[t + k]
+        for (x, t), out in zip(steps, held, strict=True)
+        if not out
+        for k in (0, 1)
+    }
+    deviation, expected = np.std(list(trained_on.values()), axis=0), []
+    for horizon in range(1, 21):
+        changes = [
+            (x[t + horizon] - x[t]) / deviation
+            for n, (x, t) in enumerate(steps)
+            if t + horizon < len(x) and all(held[n : n + horizon])
+        ]
+        expected += [np.sqrt(np.mean(np.square(changes)))] if changes else []
     _, baseline = analysis.error_by_horizon(TrainedWorld(finished_run))
-    assert baseline[0] == pytest.approx(np.sqrt((held_out**2).mean()), rel=1e-4)
+    assert 1 < len(expected) <= 8
+    assert baseline.tolist() == pytest.approx(expected, rel=1e-4)
+
+
+def test_without_held_out_steps_no_error_is_shown(tmp_path):
+    train_tiny(tmp_path, "world_model/HeldOut.share=0")
+    with pytest.raises(UsageError, match="no step is held out"):
+        analysis.error_by_horizon(TrainedWorld(tmp_path))
+
+
+def test_clipped_dreams_are_compared_with_clipped_returns(tmp_path):
+    train_tiny(tmp_path, "SimPLe.reward_clip=0.25")
+    run = Run.read(tmp_path)
+    scored = [row for row in run.rows if "return" in row]
+    assert [row["clipped_return"] for row in scored] == [row["return"] / 4 for row in scored]
+    assert len(scored) == 4
+    real = analysis.real_returns(run.rows, run.comparable_return)
+    assert real[1] == scored[-1]["return"] / 4
+    # A run that recorded none has nothing to compare.
+    assert "no recent" in analysis.verdict(history([1, 2], [90, 99]), "clipped_return").text
 
 
 def test_the_page_stands_alone_groups_seeds_and_keeps_names_as_text(finished_run, tmp_path):

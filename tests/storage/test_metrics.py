@@ -1,8 +1,9 @@
+import numpy as np
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from simple_rl.storage.metrics import RunBoard
+from simple_rl.storage.metrics import RunBoard, histograms
 
 
 def test_the_event_file_is_what_tensorboardx_would_write(tmp_path):
@@ -16,3 +17,12 @@ def test_the_event_file_is_what_tensorboardx_would_write(tmp_path):
     writer.close()
     [ours] = (tmp_path / "tb").iterdir()
     assert ours.read_bytes() == (tmp_path / "expected").read_bytes()
+
+
+def test_a_histogram_on_paper():
+    found = histograms(
+        {"a": np.array([0, 0.5, 1, 29.5, 30]), "flat": np.ones(3), "none": np.ones(0)}
+    )
+    assert found["a"]["bucket_limit"] == list(range(1, 31))
+    assert found["a"]["bucket"] == [3, *[0] * 28, 2]
+    assert (found["a"]["sum"], found["flat"]["bucket"], len(found)) == (61, [3], 2)

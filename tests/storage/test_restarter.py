@@ -1,6 +1,8 @@
 import json
 from contextlib import suppress
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -105,3 +107,15 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatc
         Checkpoints(tmp_path).save(2, {})
     with pytest.raises(Error, match="format version 2"):
         Checkpoints(tmp_path).newest()
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "bool", "int8", "uint32", "complex64"],
+)
+def test_every_type_and_a_key_come_back_from_a_checkpoint(tmp_path, dtype):
+    values, key = np.arange(6).reshape(2, 3).astype(jnp.dtype(dtype)), jax.random.key(3, impl="rbg")
+    Checkpoints(tmp_path).save(1, (values, key))
+    restored = Checkpoints(tmp_path).restore((np.zeros_like(values), jax.random.key(0, impl="rbg")))
+    assert (restored[0].dtype, restored[0].tobytes()) == (values.dtype, values.tobytes())
+    assert restored[1] == key

@@ -1,5 +1,6 @@
 import json
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +20,9 @@ from simple_rl.extend import (
     recomputed,
     warm_start,
 )
+from simple_rl.training.optimizers import muon
 from simple_rl.training.slices import NotFinite, Ramp
-from tests.support import trained
+from tests.support import rows, trained
 
 SGD = Optimizer(0.1, optax.sgd, max_gradient_norm=None)
 START = {"a": np.float32(0), "b": np.float32(0)}
@@ -152,3 +154,30 @@ def test_a_larger_model_starts_from_a_smaller_one(tmp_path):
     large, taken = warm_start(START | {"wide": np.zeros((2, 3)), "new": np.zeros(1)}, tmp_path)
     assert taken == (["a", "b"], ["wide"], ["new"], ["old"])
     np.testing.assert_equal(large, {"a": 1, "b": 2, "wide": [[1, 1, 0], [0, 0, 0]], "new": [0]})
+
+
+def test_ordinary_equinox_layers_train_resume_and_come_back_as_they_were(tmp_path):
+    def fresh():
+        layers = eqx.nn.MLP(1, 1, 16, 2, key=jax.random.key(0)), eqx.nn.LayerNorm(1)
+        return (*layers, eqx.nn.Dropout(0.01))
+
+    def loss(model, batch, keys):
+        guess = jax.vmap(lambda x, key: model[2](model[0](x), key=key))(batch, keys)
+        return {"loss": (guess - 3 * batch)[:, 0] ** 2}
+
+    data, optimizer = np.linspace(0, 1, 32, dtype=np.float32)[:, None], Optimizer(0.02, muon)
+    loop = Loop([Task(loss, lambda data, *_: data, optimizer)], [EvalTask(loss, lambda x, *_: x)])
+    loop.run(fresh(), data, 100, tmp_path)
+    model = loop.run(fresh(), data, 300, tmp_path, evaluate_at=[300], histograms=True)
+    assert model[0](np.float32([0.5])) == pytest.approx(1.5, abs=0.2)
+    assert jax.tree.structure(model) == jax.tree.structure(fresh())
+    assert (model[0].activation, model[2].p, model[2].inference) == (
+        fresh()[0].activation,
+        0.01,
+        False,
+    )
+    assert eqx.tree_equal(
+        *jax.device_get(eqx.filter((warm_start(fresh(), tmp_path)[0], model), eqx.is_array))
+    )
+    [row] = rows(tmp_path)
+    assert sum(row["histograms"]["weights/0/layers/1/weight"]["bucket"]) == 16 * 16

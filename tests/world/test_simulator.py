@@ -89,3 +89,8 @@ def test_curiosity_halves_with_each_epoch():
 @pytest.mark.parametrize(("length", "expected"), [(4, 4), (50, 6)])
 def test_the_dreamed_return_is_that_of_whole_episodes(length, expected):
     assert dreamed(whole, length) == expected
+
+
+def test_a_known_reward_is_clipped_as_a_learned_one_is():
+    rollout = dreamed(reward_fn=lambda before, action, after: 4 * after - 9, reward_clip=2.0)
+    assert set(rollout.outcomes.rewards.ravel().tolist()) == {-2, -1, 2}

@@ -52,15 +52,20 @@ def program() -> None:
 @set_option
 @env_option()
 @seed_option
+@click.option("--steps", type=COUNT, help="The budget of real steps. A larger one extends the run.")
 @click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
 @click.option("--accept-changes", is_flag=True, help="Resume under changed settings.")
 def train(**options: Any) -> None:
     """Train a policy. The same command again resumes."""
     from simple_rl.pipeline import training
+    from simple_rl.report.verdict import Evidence, verdict
+    from simple_rl.storage.directory import RunDirectory
 
     with _chatter_aside():
         status = training.train(**options)
     click.echo(_describe(status))
+    for finding in verdict(Evidence.read(RunDirectory(status["run"]))):
+        click.echo(finding.text)
 
 
 @program.command()
@@ -208,5 +213,7 @@ def _chatter_aside() -> Iterator[None]:
 
 def _describe(status: dict[str, Any]) -> str:
     line = "{run}: {state}, epoch {epoch}/{n_epochs}, {real_steps} real steps".format(**status)
+    if more := status["eval_steps"] + status["repeated_steps"]:
+        line += f" of training and {more} more"
     score = status["eval_return"]
     return line if score is None else f"{line}, evaluation return {score:.2f}"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from simple_rl.config import reading
 from simple_rl.envs import making
-from simple_rl.pipeline import changes, request
+from simple_rl.pipeline import changes, presets, request
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.process.errors import Error, Interrupted, UsageError
 from simple_rl.process.signals import stop
@@ -53,7 +53,9 @@ def plan(
         directory = output_dir / "_".join([*map(_slug, sorted(point)), f"seed-{seed}"])
         lines = [*bindings, *point]
         # To choose a general preset, a run makes its env, which this machine may be unable to.
-        stand_in = [] if RunDirectory(directory).begun else ["base"]
+        stand_in = (
+            [] if RunDirectory(directory).begun else [presets.for_vectors(reading.read([], lines))]
+        )
         resolved, run = request.requested(sources or stand_in, directory, seed, lines, env)
         if "Env.id" not in varied:  # Otherwise it is one run's failure, which stops no other.
             making.check_named(resolved.settings.env)

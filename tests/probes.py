@@ -154,3 +154,54 @@ class Catch(gymnasium.Env):
         cells = np.full((3, 5, 5), 0.2, np.float32)
         cells[0, self.row, self.column] = cells[1, 4, self.hand] = 1
         return cells.repeat(4, axis=1).repeat(4, axis=2)
+
+
+class Reach(gymnasium.Env):
+    """In Gymnasium's goal form: a point on a line must stand at its goal."""
+
+    line = spaces.Box(-9, 9, (1,))
+    observation_space = spaces.Dict(observation=line, achieved_goal=line, desired_goal=line)
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = np.zeros(1, np.float32), 0
+        self.goal = self.np_random.uniform(-3, 3, 1).astype(np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place, self.steps = np.clip(self.place + action, -9, 9), self.steps + 1
+        return (
+            self.observe(),
+            self.compute_reward(self.place, self.goal, {}),
+            False,
+            self.steps == 10,
+            {},
+        )
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(abs(achieved - desired)[0] > 0.2)
+
+    def observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+
+class Stopwatch(gymnasium.Env):
+    """Shows its step and a number of its episode's own. It notes all that is done to it."""
+
+    observation_space, action_space = spaces.Box(0, 1e9, (2,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, calls=None, seeded=True, max_episode_steps=50):
+        self.calls = [] if calls is None else calls
+        self.seeded, self.length = seeded, max_episode_steps
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed if self.seeded else None)
+        self.calls.append(("reset", options))
+        self.steps, self.number = 0, self.np_random.random()
+        return np.float32([0, self.number]), {}
+
+    def step(self, action):
+        self.calls.append(("step", float(action[0])))
+        self.steps += 1
+        return np.float32([self.steps, self.number]), 1.0, False, self.steps == self.length, {}

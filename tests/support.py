@@ -17,6 +17,7 @@ from simple_rl.storage import files
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.gin")
+GENERAL = str(ROOT / "tests" / "tiny_general.gin")
 PROBES = ROOT / "tests" / "probes.py"
 PROGRAM = [sys.executable, "-m", "simple_rl_cli"]
 

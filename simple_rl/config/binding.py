@@ -147,6 +147,9 @@ class Builder:
             except (KeyError, ValueError):
                 inside = [f"{first}.{each}" for each in dir(self._names.get(first))] if rest else []
                 hint = suggestion(name, inside if first in self._names else self._names)
+                if rest and first not in self._names:
+                    hint = f"; if {first} is a module, the config needs the line `import {first}`"
+                    hint += f", in a file or as --set 'import {first}'"
                 raise UsageError(f"{where}: nothing is named {name}{hint}") from None
         if not callable(found):
             raise UsageError(f"{where}: {name} is neither a function nor a class")

@@ -18,12 +18,15 @@ INITIAL = -1  # The epoch of episodes that came from elsewhere.
 class Episode(NamedTuple):
     """`observations...` are [steps + 1, ...], `actions...` [steps, ...], `rewards` [steps].
 
-    One that is neither terminated nor truncated was cut by us, and counts as truncated.
+    One that is neither terminated nor truncated was cut by us, and counts as truncated, unless
+    the next epoch's first episode in its stream `continues` it.
     """
 
     arrays: Arrays
     terminated: bool
     truncated: bool
+    continues: bool = False
+    stream: int = 0
 
     @property
     def steps(self) -> int:
@@ -54,6 +57,7 @@ class Entry:
     steps: int = 0
     total_reward: float = 0.0
     ended: bool = False
+    continues: bool = False
 
 
 class EpisodeStore:
@@ -97,10 +101,41 @@ class EpisodeStore:
         return sum(entry.steps for entry in self.entries(epoch).values())
 
     def episodes(self, epoch: int | None = None) -> Iterator[Episode]:
-        """Those of one epoch, or all."""
-        for each in self.epochs if epoch is None else [epoch]:
-            for place, entry in self.entries(each).items():
-                yield _join([self._shards[_shard_name(place)].read(at) for at in entry.offsets])
+        """Those of one epoch, as far as they lie in it. Or else all, each one whole."""
+        if epoch is not None:
+            yield from (self._read([place]) for place in self.entries(epoch))
+            return
+        places = [place for each in self.epochs for place in self.entries(each)]
+        continued = {self._before(place) for place in places}
+        yield from (self.whole(place) for place in places if place not in continued)
+
+    def pieces(self, place: Place) -> dict[Place, Entry]:
+        """Of the episode that lies at this place, from its beginning up to there."""
+        places = [place]
+        while earlier := self._before(places[-1]):
+            places.append(earlier)
+        return {each: self._epochs[each.epoch][each] for each in reversed(places)}
+
+    def whole(self, place: Place) -> Episode:
+        return self._read(list(self.pieces(place)))
+
+    def latest(self, epoch: int, stream: int) -> Place | None:
+        return max((place for place in self.entries(epoch) if place.stream == stream), default=None)
+
+    def returns(self, epoch: int) -> list[float]:
+        """Of the episodes that ended in this epoch."""
+        ended = [place for place, entry in self.entries(epoch).items() if entry.ended]
+        return [sum(x.total_reward for x in self.pieces(place).values()) for place in ended]
+
+    def _before(self, place: Place) -> Place | None:
+        continues = self._epochs[place.epoch][place].continues
+        return self.latest(place.epoch - 1, place.stream) if continues else None
+
+    def _read(self, places: list[Place]) -> Episode:
+        shard = self._shards[_shard_name(places[0])]
+        entries = [self._epochs[place.epoch][place] for place in places]
+        episode = _join([shard.read(at) for entry in entries for at in entry.offsets])
+        return episode._replace(continues=entries[0].continues, stream=places[0].stream)
 
     def sync(self) -> dict[str, int]:
         """The sizes of the shards, once they are safely on the disk."""
@@ -117,6 +152,7 @@ class EpisodeStore:
         place = Place(*record.notes["place"])
         entry = self._epochs.setdefault(place.epoch, {}).setdefault(place, Entry())
         entry.offsets.append(offset)
+        entry.continues |= record.notes.get("continues", False)
         entry.steps += len(record.arrays["rewards"])
         entry.total_reward += float(record.arrays["rewards"].sum())
         entry.ended = record.notes["terminated"] or record.notes["truncated"]
@@ -128,7 +164,7 @@ def _shard_name(place: Place) -> str:
 
 def _record(place: Place, episode: Episode) -> Archive:
     notes = {"place": place, "terminated": episode.terminated, "truncated": episode.truncated}
-    return Archive(episode.arrays, notes)
+    return Archive(episode.arrays, notes | ({"continues": True} if episode.continues else {}))
 
 
 def _join(pieces: list[Archive]) -> Episode:

@@ -42,7 +42,7 @@ def _checked(episode: Episode, codecs: Codecs) -> Episode:
     steps = episode.steps
     arrays = _take(episode.arrays, codecs.observation.fields, steps + 1)
     arrays |= _take(episode.arrays, [*codecs.action.fields, REWARDS], steps)
-    return episode._replace(arrays=arrays)
+    return episode._replace(arrays=arrays, stream=0)
 
 
 def _take(arrays: Arrays, fields: list[Field], steps: int, prefix: str = "") -> Arrays:

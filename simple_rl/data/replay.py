@@ -1,7 +1,7 @@
 """Fills the buffer from episodes, on the host, and measures what is in it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -17,6 +17,7 @@ from simple_rl.envs.layouts import VECTOR
 from simple_rl.process.errors import check_memory
 
 EARLY_ROWS = 2000
+USUAL_LENGTH = 500  # Episodes that terminate, under no time limit, may well grow this long.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Statistics(NamedTuple):
     frames: NDArray[Any] = np.zeros(0)
 
 
+# An episode to copies of stretches of it, each with the step at which it begins.
+Relabel = Callable[[Episode], Iterable[tuple[int, Episode]]]
+
+
 class Replay:
     def __init__(
         self,
@@ -65,38 +70,63 @@ class Replay:
         initial_share: float | None = None,
         reward_clip: float | None = None,
         recency: float = 0.0,
+        time_limit: int | None = None,
     ) -> None:
         """Makes room for `steps` steps. An episode takes a row more than it has steps."""
         self._codecs, self._held_out, self._initial_share = codecs, held_out, initial_share
         self.rows = self.steps = self._initial_rows = 0
-        self._reward_clip, self._recency = reward_clip, recency
+        self._reward_clip, self._recency, self._time_limit = reward_clip, recency, time_limit
+        self._last_rows: dict[int, int] = {}  # Of each stream's latest episode.
         # Vectors get the most that they could need, as a power of two, so that runs of about the
         # same length share compiled code. Frames are dear, and get more room only if they must.
         ample = 1 << (2 * max(steps, 1) - 1).bit_length()
         capacity = steps * 5 // 4 + 64 if codecs.observation.images else ample
         self._table = self._empty(capacity, steps)
 
-    def extend(self, episodes: Iterable[Episode], initial: bool = False) -> None:
+    def extend(
+        self, episodes: Iterable[Episode], initial: bool = False, relabel: Relabel | None = None
+    ) -> None:
+        """What `relabel` makes of an episode is held out where the steps that it copies are."""
         for episode in episodes:
-            self._make_room(self.rows + episode.steps + 1)
-            table, limit = self._table, self._reward_clip or np.inf
-            steps = np.arange(episode.steps)
-            first, last = self.rows, self.rows + episode.steps
-            seen = self._codecs.observation.encode(episode.arrays)
-            for column, values in zip(
-                *map(jax.tree.leaves, (table.observations, seen)), strict=True
-            ):
-                column[first : last + 1] = values
-            table.actions[first:last] = self._codecs.action.encode(episode.arrays)
-            table.actions[last] = self._codecs.action.layout.blank
-            table.rewards[first:last] = np.clip(episode.arrays["rewards"], -limit, limit)
-            table.terminated[last - 1] = episode.terminated
-            table.age[first : last + 1] = np.arange(episode.steps + 1)
-            table.remaining[first:last] = episode.steps - steps
-            table.held_out[first:last] = self._held_out.covers(self.steps + steps)
-            self.rows, self.steps = last + 1, self.steps + episode.steps
+            held_out = self._held_out.covers(self.steps + np.arange(episode.steps))
+            age = self._reopen(episode.stream, episode.steps) if episode.continues else 0
+            self._append(episode, held_out, age)
+            self._last_rows[episode.stream], self.steps = self.rows - 1, self.steps + episode.steps
+            for first, copy in relabel(episode) if relabel else ():
+                self._append(copy, held_out[first : first + copy.steps])
         if initial:
             self._initial_rows = self.rows
+
+    def _append(self, episode: Episode, held_out: NDArray[np.bool_], age: int = 0) -> None:
+        self._make_room(self.rows + episode.steps + 1)
+        table, limit = self._table, self._reward_clip or np.inf
+        first, last = self.rows, self.rows + episode.steps
+        seen = self._codecs.observation.encode(episode.arrays)
+        for column, values in zip(*map(jax.tree.leaves, (table.observations, seen)), strict=True):
+            column[first : last + 1] = values
+        table.actions[first:last] = self._codecs.action.encode(episode.arrays)
+        table.actions[last] = self._codecs.action.layout.blank
+        table.rewards[first:last] = np.clip(episode.arrays["rewards"], -limit, limit)
+        table.terminated[last - 1] = episode.terminated
+        table.age[first : last + 1] = age + np.arange(episode.steps + 1)
+        table.remaining[first:last] = np.arange(episode.steps, 0, -1)
+        table.held_out[first:last] = held_out
+        self.rows = last + 1
+
+    def _reopen(self, stream: int, more: int) -> int:
+        """Moves the stream's latest episode to the table's end, to go on there. Gives its age."""
+        last = self._last_rows[stream]
+        steps = int(self._table.age[last])
+        first = last - steps
+        if last + 1 < self.rows:
+            for column in jax.tree.leaves(self._table):
+                column[first : self.rows] = np.roll(column[first : self.rows], -steps - 1, axis=0)
+            self._last_rows = {
+                each: row - (steps + 1) * (row > last) for each, row in self._last_rows.items()
+            }
+        self.rows -= 1  # The next piece begins with the same observation.
+        self._table.remaining[self.rows - steps : self.rows] += more
+        return steps
 
     def _empty(self, capacity: int, steps: int) -> Any:
         """The host's arrays stand where the device's will."""
@@ -126,13 +156,19 @@ class Replay:
         rewards = table.rewards[is_step]
         trained_on = table.rewards[is_step & ~table.held_out].astype(np.float64)
         scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
+        has_endings = table.terminated.any()
+        length = self._time_limit or max(self.longest_episode, USUAL_LENGTH * has_endings, 1)
         return Buffer(
             table,
             training=self._pool(is_step & ~table.held_out),
             held_out=self._pool(is_step & table.held_out),
             beginnings=self._pool(is_step & (table.age == 0)),
+            steps=self._pool(is_step, evenly=True),
             reward_scale=scale,
-            has_signal=(rewards != rewards[:1]).any() | (rewards.any() & table.terminated.any()),
+            has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
+            has_endings=has_endings,
+            reward_range=_floats([rewards.min(initial=0), rewards.max(initial=0)]),
+            episode_length=_floats(length),
         )
 
     def step_rows(self) -> NDArray[np.int32]:
@@ -157,7 +193,7 @@ class Replay:
             frames=table.observed(touched[:EARLY_ROWS:7]),
         )
 
-    def _pool(self, chosen: NDArray[np.bool_]) -> Pool:
+    def _pool(self, chosen: NDArray[np.bool_], evenly: bool = False) -> Pool:
         found = np.flatnonzero(chosen)
         rows = np.zeros(len(chosen), np.int32)
         rows[: len(found)] = found
@@ -169,9 +205,13 @@ class Replay:
             rows,
             np.int32(len(found)),
             np.int32(initial),
-            *np.array([share, self._recency], np.float32),
+            *np.array([share, 0 if evenly else self._recency], np.float32),
         )
         return Pool(*pool)
+
+
+def _floats(values: Any) -> Any:
+    return np.asarray(values, np.float32)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Any:

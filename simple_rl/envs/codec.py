@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from simple_rl.envs import spaces
 from simple_rl.envs.images import Framing, Images, looks_like_image, only_image
 from simple_rl.envs.layouts import VECTOR, Layout, Layouts, Part
-from simple_rl.process.errors import UsageError
+from simple_rl.process.errors import UsageError, suggestion
 from simple_rl.storage.archive import Arrays
 
 MAX_FEATURES = 50_000
@@ -80,8 +81,11 @@ class Field:
         """[size] to a member of the space."""
         value = flat.reshape(self.shape) * self.scale + self.offset
         value = np.clip(np.rint(value) if self.whole else value, self.low, self.high)
-        member = np.asarray(value).astype(self.dtype)
-        return member.item() if isinstance(self.space, gym_spaces.Discrete) else member
+        return self.member(np.asarray(value).astype(self.dtype))
+
+    def member(self, array: NDArray[Any]) -> Any:
+        array = np.asarray(array)
+        return array.item() if isinstance(self.space, gym_spaces.Discrete) else array
 
     def trace(self, flat: Any) -> Any:
         """As `decode`, for an array that JAX is tracing, and so in 32 bits."""
@@ -156,6 +160,29 @@ class Codec:
     def _part(self, flat: Any, path: spaces.Path, way: Literal["decode", "trace"]) -> Any:
         field, at = self._places[path]
         return getattr(field, way)(flat[at])
+
+    def member(self, arrays: Arrays) -> Any:
+        """The inverse of `split`, for one value."""
+        parts = {field.path: field.member(arrays[field.name].copy()) for field in self.fields}
+        return spaces.assemble(self.space, parts.__getitem__)
+
+    def entries(self, keys: Iterable[str | int]) -> tuple[int, ...]:
+        """Of the flat array: for keys of a Dict, with '/' between levels, or positions in a Box."""
+        flat_box = isinstance(self.space, gym_spaces.Box) and not self.layout.frame
+        found: set[int] = set()
+        for key in keys:
+            named = {x.name.partition("/")[2]: x.entries for x in self.layout.parts if x.entries}
+            chosen = [n for x, at in named.items() for n in at if f"{x}/".startswith(f"{key}/")]
+            if flat_box and isinstance(key, int) and -self.layout.size <= key < self.layout.size:
+                chosen = [key % self.layout.size]
+            if not chosen or key == "":
+                there = f"positions 0 to {self.layout.size - 1}" if flat_box else list(named)
+                raise UsageError(
+                    f"the observation has no part {key!r} of numbers; it has {there}"
+                    + suggestion(str(key), named)
+                )
+            found.update(chosen)
+        return tuple(sorted(found))
 
     def offsets(self) -> NDArray[np.float64]:
         """Added to a flat observation, they turn the index of a class into its value."""
@@ -237,7 +264,11 @@ class Codecs(NamedTuple):
 
     @classmethod
     def of(
-        cls, observations: spaces.Space, actions: spaces.Space, images: Images | None = None
+        cls,
+        observations: spaces.Space,
+        actions: spaces.Space,
+        images: Images | None = None,
+        given: Iterable[str | int] = (),
     ) -> "Codecs":
         parts = [leaf for _, leaf in spaces.leaves(observations)]
         if images is None:
@@ -246,17 +277,24 @@ class Codecs(NamedTuple):
             codec = MixedCodec(observations, images)
         else:
             codec = ImageCodec(observations, images)
+        codec.layout = dataclasses.replace(codec.layout, given=codec.entries(given))
         return cls(codec, Codec(actions, "actions"))
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Codecs":
         images = Images(**record["images"]) if "images" in record else None
         observations, actions = (spaces.from_json(record[role]) for role in cls._fields)
-        return cls.of(observations, actions, images)
+        codecs = cls.of(observations, actions, images)
+        given = tuple(record.get("given", ()))
+        codecs.observation.layout = dataclasses.replace(codecs.observation.layout, given=given)
+        return codecs
 
     def to_json(self) -> dict[str, Any]:
-        record = {role: spaces.to_json(codec.space) for role, codec in self._asdict().items()}
-        images = self.observation.images
+        record: dict[str, Any] = {
+            role: spaces.to_json(codec.space) for role, codec in self._asdict().items()
+        }
+        images, given = self.observation.images, self.observation.layout.given
+        record |= {"given": list(given)} if given else {}
         return record | ({"images": dataclasses.asdict(images)} if images else {})
 
     @property
@@ -269,7 +307,7 @@ class Codecs(NamedTuple):
                 raise UsageError(
                     f"the env's {role} space is {ours.space}, but that of {whose} is {theirs.space}"
                 )
-        if self.observation.layout != other.observation.layout:
+        if self.observation.layout.parts != other.observation.layout.parts:
             here, there = (x.observation.layout.frame or "vectors" for x in (self, other))
             raise UsageError(f"the observations are read as {here}, but by {whose} as {there}")
 

@@ -1,6 +1,8 @@
-"""Atari and MinAtar, whose packages are extras."""
+"""Atari, MinAtar and DeepMind Control, whose packages are extras."""
 
 import importlib
+import os
+import re
 from typing import Any
 
 import gymnasium
@@ -9,7 +11,11 @@ import numpy as np
 from simple_rl.process.errors import UsageError, missing_extra
 
 # The first part of an id: the extra that it needs, and the module that registers it.
-FAMILIES = {"ALE": ("atari", "ale_py"), "MinAtar": ("minatar", "minatar.gym")}
+FAMILIES = {
+    "ALE": ("atari", "ale_py"),
+    "MinAtar": ("minatar", "minatar.gym"),
+    "dm_control": ("dmc", "dm_control"),
+}
 FRAME_SKIP, MOST_NO_OPS = 4, 30
 # The wrapper does the skipping. A game is cut after 30 minutes, at 60 frames a second.
 ATARI_100K = {
@@ -20,19 +26,23 @@ ATARI_100K = {
 
 
 def is_atari(env_id: str | None) -> bool:
-    return "ALE/" in (env_id or "")
+    return bool(re.search(r"ALE/|NoFrameskip-v\d$", env_id or ""))
 
 
 def register(env_id: str) -> None:
-    namespace = env_id.partition("/")[0]
+    namespace = "ALE" if is_atari(env_id) else env_id.partition("/")[0]
     known = any(spec.namespace == namespace for spec in gymnasium.registry.values())
     if namespace in FAMILIES and not known:
         extra, name = FAMILIES[namespace]
+        if namespace == "dm_control" and not os.environ.get("DISPLAY"):
+            os.environ.setdefault("MUJOCO_GL", "disable")  # Or it would look for a screen.
         try:
             module = importlib.import_module(name)
+            if namespace == "dm_control":
+                importlib.import_module("shimmy")
         except ImportError as error:
             raise missing_extra(f"the env {env_id}", extra) from error
-        if namespace == "MinAtar":  # ALE registers its games as it is imported.
+        if namespace == "MinAtar":  # The others register their envs as they are imported.
             module.register_envs()
 
 

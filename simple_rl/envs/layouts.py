@@ -34,6 +34,7 @@ class Layout:
     classes: tuple[int, ...] = ()
     frame: FrameShape | None = None
     parts: tuple[Part, ...] = ()
+    given: tuple[int, ...] = ()  # The entries that actions do not move.
 
     @property
     def mixed(self) -> bool:
@@ -71,6 +72,10 @@ class Layout:
     def features(self) -> int:
         """The width once the classes are one-hot."""
         return self.reals + sum(self.classes)
+
+    @property
+    def is_given(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(self.size), self.given)
 
     @property
     def blank(self) -> NDArray[np.float32]:

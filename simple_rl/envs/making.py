@@ -12,7 +12,8 @@ from typing import Any
 
 import gymnasium
 
-from simple_rl.envs import games
+from simple_rl.config.kinds import Depth
+from simple_rl.envs import games, wrappers
 from simple_rl.process.errors import Error, UsageError, missing_extra, suggestion
 
 GymEnv = gymnasium.Env[Any, Any]
@@ -28,6 +29,9 @@ class Env:
     legacy_gym: bool = False
     repeatable: bool = True
     atari_100k: bool = False
+    action_repeat: Depth = 1
+    reset_options: dict[str, Any] | None = None
+    given: tuple[str | int, ...] = ()  # Keys of a Dict, or positions in a flat Box.
 
 
 class EnvError(Error):
@@ -70,7 +74,10 @@ def check_named(settings: Env) -> tuple[str, str]:
 
 
 def _make_wrapped(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
-    return games.wrapped(_make(settings, source, kwargs), settings.atari_100k)
+    env = games.wrapped(_make(settings, source, kwargs), settings.atari_100k)
+    if settings.reset_options is not None:
+        env = wrappers.ResetOptions(env, settings.reset_options)
+    return wrappers.RepeatAction(env, settings.action_repeat) if settings.action_repeat > 1 else env
 
 
 def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
@@ -88,8 +95,9 @@ def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
             return _modern(_make_legacy(name, kwargs))
         return gymnasium.make(_registered(name), disable_env_checker=True, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
-        if "mujoco" in str(error).lower():
-            raise missing_extra(f"the env {settings.id}", "mujoco") from error
+        for extra in ("mujoco", "box2d"):
+            if extra in str(error).lower():
+                raise missing_extra(f"the env {settings.id}", extra) from error
         raise UsageError(f"the env {settings.id} lacks a package: {error}") from error
     except Error:
         raise
@@ -105,7 +113,10 @@ def _registered(name: str) -> str:
     games.register(name)
     known = gymnasium.registry
     if name not in known and not any(each.startswith(f"{name}-v") for each in known):
-        raise UsageError(f"no env is registered as {name!r}{suggestion(name, known)}")
+        raise UsageError(
+            f"no env is registered as {name!r}{suggestion(name, known, cutoff=0.8) or '.'} If a "
+            f"package registers it as it is imported, name that too, as in --env PACKAGE:{name}"
+        )
     return name
 
 

@@ -2,9 +2,9 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,14 @@ from simple_rl.process.errors import UsageError
 from simple_rl.process.signals import stop
 from simple_rl.storage.archive import Arrays
 
+Value = TypeVar("Value")
 Choose = Callable[[NDArray[Any]], NDArray[Any]]  # A flat observation in, a flat action out.
-Player = Callable[[int], Choose]  # Begins an episode, given a seed.
+Earlier = Sequence[tuple[Any, NDArray[Any]]]  # An episode's flat observations and actions so far.
+
+
+class Player(Protocol):
+    def __call__(self, seed: int, earlier: Earlier = (), /) -> Choose:
+        """Begins an episode, or takes one up."""
 
 
 class Steppable(Protocol):
@@ -42,42 +48,56 @@ def random_player(actions: Layout, longest_hold: int = 1) -> Player:
     Fresh actions at every step mostly cancel out, and so reach little of a physical system.
     """
 
-    def begin(seed: int) -> Choose:
-        generator = np.random.default_rng(seed)
-
-        def held() -> Iterator[NDArray[Any]]:
-            while True:
-                yield from [actions.uniform(generator)] * min(generator.zipf(2), longest_hold)
-
-        chosen = held()
+    def begin(seed: int, earlier: Earlier = ()) -> Choose:
+        chosen = held(actions.uniform, np.random.default_rng(seed), longest_hold)
         return lambda _: next(chosen)
 
     return begin
+
+
+def held(
+    draw: Callable[[np.random.Generator], Value], generator: np.random.Generator, longest: int
+) -> Iterator[Value]:
+    while True:
+        yield from [draw(generator)] * min(generator.zipf(2), longest)
 
 
 def play(
     env: Steppable, codecs: Codecs, player: Player, seed: int, limit: int, name: str
 ) -> Iterator[Step]:
     """Up to `limit` steps. `name` tells the user which episode it was if the env fails."""
-    stop.check()
     choose = player(seeds.derive(seed, "actions"))
+    return play_on(env, codecs, choose, begun(env, codecs, seed, name), range(limit), name)
+
+
+def begun(env: Steppable, codecs: Codecs, seed: int, name: str) -> Arrays:
+    """The first observation."""
+    stop.check()
     with _blamed(f"{name}, at its reset"):
         value = env.reset(seed=seed)[0]
-    observation = _checked(codecs, value, 0, f"{name}, at its reset")
-    for index in range(limit):
-        stop.check()
-        where = f"{name}, step {index}"
+    return _checked(codecs, value, 0, f"{name}, at its reset")
+
+
+def play_on(
+    env: Steppable, codecs: Codecs, choose: Choose, observation: Arrays, steps: range, name: str
+) -> Iterator[Step]:
+    for index in steps:
         action = codecs.action.decode(choose(codecs.observation.encode_one(observation)))
-        recorded = codecs.action.split(action)  # Before the env can change it in place.
-        with _blamed(where):
-            value, reward, terminated, truncated, _ = env.step(action)
-            reward = float(np.asarray(reward).item())
-            terminated, truncated = bool(terminated), bool(truncated)
-        following = _checked(codecs, value, reward, where)
-        yield Step(observation, recorded, reward, following, terminated, truncated)
-        if terminated or truncated:
+        yield (step := stepped(env, codecs, observation, action, f"{name}, step {index}"))
+        if step.terminated or step.truncated:
             return
-        observation = following
+        observation = step.next_observation
+
+
+def stepped(env: Steppable, codecs: Codecs, observation: Arrays, action: Any, where: str) -> Step:
+    stop.check()
+    recorded = codecs.action.split(action)  # Before the env can change it in place.
+    with _blamed(where):
+        value, reward, terminated, truncated, _ = env.step(action)
+        reward = float(np.asarray(reward).item())
+        terminated, truncated = bool(terminated), bool(truncated)
+    following = _checked(codecs, value, reward, where)
+    return Step(observation, recorded, reward, following, terminated, truncated)
 
 
 def _checked(codecs: Codecs, observation: Any, reward: float, where: str) -> Arrays:

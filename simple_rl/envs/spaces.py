@@ -23,6 +23,7 @@ class Spaces(NamedTuple):
     observation: Space
     action: Space
     time_limit: int | None = None
+    has_goals: bool = False
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:

@@ -7,20 +7,49 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 import cloudpickle
 
+from simple_rl.envs import goals, wrappers
 from simple_rl.envs.making import EnvError, GymEnv
-from simple_rl.envs.playing import Steppable
 from simple_rl.envs.spaces import Spaces
 from simple_rl.process.signals import SIGNALS, stop
 
 Result = TypeVar("Result")
-Job = Callable[[Steppable], Iterator[Result]]
+
+
+class Instance:
+    """One open env, in this process."""
+
+    def __init__(self, env: GymEnv) -> None:
+        self._env = env
+        self.stands_at: object = None  # Whoever means to go on from here leaves a mark.
+
+    def reset(self, *, seed: int) -> Any:
+        self.stands_at = None
+        return self._call("reset", seed)
+
+    def step(self, action: Any) -> Any:
+        self.stands_at = None
+        return self._call("step", action)
+
+    def judge(self, achieved: Any, desired: Any) -> Any:
+        return self._call("judge", (achieved, desired))
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _call(self, method: str, argument: Any) -> Any:
+        if method == "judge":
+            return goals.judged(self._env, *argument)
+        return self._env.reset(seed=argument) if method == "reset" else self._env.step(argument)
+
+
+Job = Callable[[Instance], Iterator[Result]]
 
 
 class RealEnvs:
@@ -28,35 +57,41 @@ class RealEnvs:
 
     def __init__(self, make: Callable[[], GymEnv], workers: int = 1) -> None:
         first = make()
-        time_limit = first.spec.max_episode_steps if first.spec else None
-        self.spaces = Spaces(first.observation_space, first.action_space, time_limit)
+        more = wrappers.time_limit(first), goals.has_goals(first)
+        self.spaces = Spaces(first.observation_space, first.action_space, *more)
         self._make, self._workers = make, workers
-        self._envs: list[Steppable] = [first]
+        self._envs = [Instance(first)]
         if workers > 1:
             self.close()
 
-    def run(self, jobs: Iterable[Job[Result]]) -> Generator[Result, None, None]:
-        """What the jobs yield, as it comes."""
+    @property
+    def instances(self) -> list[Instance]:
+        self._envs = self._envs or [_Remote(self._make) for _ in range(self._workers)]
+        return self._envs
+
+    def run(self, jobs: Sequence[Job[Result]]) -> Generator[Result, None, None]:
+        """What the jobs yield, as it comes. Each instance begins with the job of its own number."""
         if self._workers == 1:
             for job in jobs:
                 yield from job(self._envs[0])
             return
-        self._envs = self._envs or [_Remote(self._make) for _ in range(self._workers)]
-        waiting, cancelled = deque(jobs), threading.Event()
+        waiting, cancelled = deque(jobs[self._workers :]), threading.Event()
         results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-        def work(env: Steppable) -> None:
+        def work(env: Instance, job: Job[Result] | None) -> None:
             try:
-                while not cancelled.is_set() and (job := _take(waiting)):
+                while job and not cancelled.is_set():
                     for result in job(env):
                         results.put(result)
                         if cancelled.is_set():
                             break
+                    job = _take(waiting)
                 results.put(_FINISHED)
             except BaseException as error:
                 results.put(error)
 
-        threads = [threading.Thread(target=work, args=(env,), daemon=True) for env in self._envs]
+        pairs = zip(self.instances, jobs, strict=False)
+        threads = [threading.Thread(target=work, args=pair, daemon=True) for pair in pairs]
         for thread in threads:
             thread.start()
         try:
@@ -84,10 +119,11 @@ def _take(waiting: deque[Job[Result]]) -> Job[Result] | None:
     return None
 
 
-class _Remote:
+class _Remote(Instance):
     """An env in a new interpreter: forking JAX is unsafe, and spawning reruns a user's script."""
 
     def __init__(self, make: Callable[[], GymEnv]) -> None:
+        self.stands_at = None
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -95,12 +131,6 @@ class _Remote:
                 pass_fds=[theirs.fileno()],
             )
         self._connection.send((sys.path, cloudpickle.dumps(make)))
-
-    def reset(self, *, seed: int) -> Any:
-        return self._call("reset", seed)
-
-    def step(self, action: Any) -> Any:
-        return self._call("step", action)
 
     def close(self) -> None:
         self._connection.close()
@@ -126,12 +156,13 @@ def _serve(connection: Connection) -> None:
     for number in SIGNALS:
         signal.signal(number, lambda *_: None)
     sys.path[:], make = connection.recv()
-    with closing(cloudpickle.loads(make)()) as env:
+    with closing(Instance(cloudpickle.loads(make)())) as env:
         while True:
             method, argument = connection.recv()
             try:
-                result = env.reset(seed=argument) if method == "reset" else env.step(argument)
-                connection.send((None, (*result[:-1], {})))  # The info may not survive pickling.
+                result = env._call(method, argument)
+                # The info may not survive pickling.
+                connection.send((None, result if method == "judge" else (*result[:-1], {})))
             except Exception:
                 connection.send((traceback.format_exc().rstrip(), None))
 

@@ -34,7 +34,7 @@ class AWR(Algorithm):
     target_period: Size = 20
     temperature: Positive = 1.0  # In units of a typical reward.
 
-    def replays(self, new_steps: int) -> int:
+    def replays(self, new_steps: int, earlier_steps: int) -> int:
         return self.iterations
 
     def first_memory(self, policy: ActorCritic, networks: Any) -> Memory:

@@ -61,7 +61,7 @@ class Algorithm(abc.ABC):
     def check(self, actions: Layout) -> None:  # noqa: B027
         """Raises UsageError for actions that it cannot learn."""
 
-    def replays(self, new_steps: int) -> int | None:
+    def replays(self, new_steps: int, earlier_steps: int) -> int | None:
         """Off-policy, its iterations in an epoch of so many real steps, with a model or without.
 
         None leaves them to the loop: `Dreams.iterations` in a model, or one on the new steps.

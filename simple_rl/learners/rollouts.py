@@ -60,7 +60,7 @@ def roll_out(
         noise = Noise.draw(policy.layout, action_key, batch_size(now.observation), sampling)
         carry, decision = policy.act(now.carry, now.observation, noise)
         state, observation, reward, terminated = step(now.state, decision.action, step_key)
-        then = _where(terminated, begin(reset_key), Playing(state, carry, observation))
+        then = where(terminated, begin(reset_key), Playing(state, carry, observation))
         outcomes = Outcomes(reward, terminated, jnp.zeros_like(terminated))
         return then, (decision.details, outcomes, then.carry.seeing(then.observation))
 
@@ -86,8 +86,10 @@ def recorded(
     return batched
 
 
-def _where(ended: Bool[Array, " batch"], fresh: Any, going: Any) -> Any:
-    def choose(new: Array, old: Array) -> Array:
-        return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+def where(chosen: Bool[Array, " batch"], these: Any, others: Any) -> Any:
+    """Row by row, between two trees of batches."""
 
-    return jax.tree.map(choose, fresh, going)
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(chosen.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+    return jax.tree.map(choose, these, others)

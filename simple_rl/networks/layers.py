@@ -114,6 +114,10 @@ def rms_norm(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
     return x * jax.lax.rsqrt(squares + 1e-6).astype(x.dtype)
 
 
+def normalized_relu(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    return jax.nn.relu(rms_norm(x))
+
+
 def features(
     layout: Layout, flat: Float[Array, "*batch size"], normalizer: Normalizer | None = None
 ) -> Float[Array, "*batch features"]:

@@ -9,19 +9,24 @@ HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
 READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model")  # Too late to change.
 
 
-def check(directory: RunDirectory, new: Resolved, accept: bool = False) -> bool:
-    """Whether `new` changes the run in a way that matters. Unless accepted, that is refused."""
+def check(directory: RunDirectory, new: Resolved, accept: bool = False) -> list[str]:
+    """The changes that matter, a line for each. Unless accepted, any is refused."""
     old = stored(directory)
     differences = {
         key: f"  {key}: {old.values.get(key, 'unset')} -> {new.values.get(key, 'unset')}"
         for key in sorted({*old.values, *new.values})
         if old.values.get(key) != new.values.get(key)
         and not key.startswith(HARMLESS)
-        and not (key == "SimPLe.n_epochs" and new.settings.n_epochs > old.settings.n_epochs)
+        and not (key in ("SimPLe.n_epochs", "SimPLe.steps") and _budget(new) >= _budget(old))
     }
     fixed = new.settings.recording or any(key in differences for key in READ_ONCE)
     if differences and (fixed or not accept):
         way = "Choose" if fixed else "Pass --accept-changes to go on with the new ones, or choose"
         lines = [f"{directory.path} holds a run with other settings:", *differences.values()]
         raise UsageError("\n".join([*lines, f"{way} another --output-dir"]))
-    return bool(differences)
+    return list(differences.values())
+
+
+def _budget(resolved: Resolved) -> tuple[int, int]:
+    settings = resolved.settings
+    return settings.steps or settings.n_epochs * settings.real_steps_per_epoch, settings.n_epochs

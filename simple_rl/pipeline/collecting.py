@@ -2,13 +2,16 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
 
 from simple_rl.data.episodes import Episode, Place
-from simple_rl.envs.playing import Player, Steppable, play, random_player
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.playing import Earlier, Player, begun, play_on, random_player, stepped
+from simple_rl.envs.workers import Instance
 from simple_rl.pipeline.mode import Mode, Run, Span, Work
 from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
@@ -17,6 +20,7 @@ from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 
 log = logging.getLogger(__name__)
+LONGEST_EPISODE = 10_000  # Under no time limit. It bounds what a resumed run has to repeat.
 
 
 class Collect(Mode):
@@ -29,7 +33,7 @@ class Collect(Mode):
         self._player, self._store = player, run.files.episodes
 
     def steps(self, epoch: int) -> int:
-        return self.settings.real_steps_per_epoch
+        return self.run.new_steps
 
     def work(self, state: State, span: Span) -> Work:
         player = self._player or self._choose_player(state, span.epoch)
@@ -54,28 +58,29 @@ class Collect(Mode):
 
     def finish(self, state: State, span: Span) -> Row:
         entries = self._store.entries(span.epoch).values()
-        returns = [entry.total_reward for entry in entries if entry.ended]
-        if not returns and span.epoch == 0:
+        returns = self._store.returns(span.epoch)
+        if not returns and span.epoch == 0 and not self.settings.continue_episodes:
             log.warning(
                 "no episode ended in the epoch's %d steps: each is cut there, as by a time limit",
                 span.last - span.first,
             )
         reward = sum(entry.total_reward for entry in entries) / (span.last - span.first)
         cut = sum(entry.steps for entry in entries if not entry.ended)
+        cut *= not self.settings.continue_episodes
         row = {"episodes": len(returns), "steps_in_cut_episodes": cut, "reward_per_step": reward}
         if returns:
             row["return"] = float(np.mean(returns))
         if returns and (clip := self.settings.reward_clip):
-            ended = (x for x in self._store.episodes(span.epoch) if x.terminated or x.truncated)
+            places = self._store.entries(span.epoch).items()
+            ended = (self._store.whole(place) for place, entry in places if entry.ended)
             clipped = [x.arrays["rewards"].clip(-clip, clip).sum() for x in ended]
             row["clipped_return"] = float(np.mean(clipped))
         return row
 
     def distributions(self, state: State, span: Span) -> Arrays:
-        episodes = list(self._store.episodes(span.epoch))
-        returns = [x.arrays["rewards"].sum() for x in episodes if x.terminated or x.truncated]
-        rewards = np.concatenate([each.arrays["rewards"] for each in episodes])
-        return {"rewards": rewards, "returns": np.array(returns)}
+        rewards = [each.arrays["rewards"] for each in self._store.episodes(span.epoch)]
+        returns = np.array(self._store.returns(span.epoch))
+        return {"rewards": np.concatenate(rewards), "returns": returns}
 
     def _choose_player(self, state: State, epoch: int) -> Player:
         settings = self.settings
@@ -84,16 +89,90 @@ class Collect(Mode):
             # Among discrete states nothing has inertia, and holding only narrows what is tried.
             moves = observation.reals or observation.frame
             return random_player(action, settings.longest_hold if moves else 1)
-        return acting.player(state.agent.policy, settings.collection_sampling)
+        return acting.player(state.agent.policy, settings.collection_sampling, settings.noise_hold)
 
-    def _stream(self, player: Player, place: Place, left: int, env: Steppable) -> Iterator[int]:
+    def _stream(self, player: Player, place: Place, left: int, env: Instance) -> Iterator[int]:
         """Yields the number of steps each time that it stores some."""
+        codecs, limit = self.run.codecs, sys.maxsize
+        if self.settings.continue_episodes and not self.run.time_limit:
+            limit = LONGEST_EPISODE
         while left:
             name = f"episode {place.number} of epoch {place.epoch}, stream {place.stream}"
-            seed = seeds.derive(self.settings.seed, "collect", *place)
-            steps = play(env, self.run.codecs, player, seed, left, name)
+            seed = self._seed(place)
+            if so_far := self._taken_up(env, place, limit):
+                observation, done = _observation(so_far, codecs, -1), so_far.steps
+                earlier = _latest_steps(so_far, codecs, self.settings.policy.frames - 1)
+            else:
+                observation, done, earlier = begun(env, codecs, seed, name), 0, []
+            choose = player(seeds.derive(seed, "actions"), earlier)
+            steps = play_on(
+                env, codecs, choose, observation, range(done, min(done + left, limit)), name
+            )
             for piece in [list(steps)] if self.settings.env.repeatable else ([x] for x in steps):
-                self._store.add(place, Episode.of(piece))
+                self._store.add(place, Episode.of(piece)._replace(continues=bool(so_far)))
                 left -= len(piece)
                 yield len(piece)
-            place = place._replace(number=place.number + 1)
+            env.stands_at, place = place, place._replace(number=place.number + 1)
+
+    def _seed(self, place: Place) -> int:
+        return seeds.derive(self.settings.seed, "collect", *place)
+
+    def _taken_up(self, env: Instance, place: Place, limit: int) -> Episode | None:
+        """The episode that the last epoch left unfinished, with the env standing at its end."""
+        if not self.settings.continue_episodes or place.number or not place.epoch:
+            return None
+        last = self._store.latest(place.epoch - 1, place.stream)
+        if last is None or self._store.pieces(last)[last].ended:
+            return None
+        episode = self._store.whole(last)
+        if episode.steps >= limit:
+            return None
+        if env.stands_at == last:
+            return episode
+        first = min(self._store.pieces(last))
+        return (
+            episode
+            if self.settings.env.repeatable and self._retraced(env, episode, first)
+            else None
+        )
+
+    def _retraced(self, env: Instance, episode: Episode, place: Place) -> bool:
+        """An env's state cannot be saved, but its seed and the stored actions lead back to it."""
+        codecs, name = (
+            self.run.codecs,
+            f"the repeat of episode {place.number} of epoch {place.epoch}",
+        )
+        observation = begun(env, codecs, self._seed(place), name)
+        for index in range(episode.steps + 1):
+            stored = _observation(episode, codecs, index)
+            if any((observation[part] != stored[part]).any() for part in stored):
+                log.warning(
+                    "the env did not repeat step %d of an unfinished episode, so that is cut. If "
+                    "it never does, set Env.repeatable = False, which spares the attempt",
+                    index,
+                )
+                return False
+            if index < episode.steps:
+                action = codecs.action.member(_action(episode, codecs, index))
+                step = stepped(env, codecs, observation, action, f"{name}, step {index}")
+                observation = step.next_observation
+                self.run.repeated_steps[place.stream] += 1
+        return True
+
+
+def _observation(episode: Episode, codecs: Codecs, index: int) -> Arrays:
+    return {field.name: episode.arrays[field.name][index] for field in codecs.observation.fields}
+
+
+def _action(episode: Episode, codecs: Codecs, index: int) -> Arrays:
+    return {field.name: episode.arrays[field.name][index] for field in codecs.action.fields}
+
+
+def _latest_steps(episode: Episode, codecs: Codecs, count: int) -> Earlier:
+    return [
+        (
+            codecs.observation.encode_one(_observation(episode, codecs, index)),
+            codecs.action.encode_one(_action(episode, codecs, index)),
+        )
+        for index in range(max(episode.steps - count, 0), episode.steps)
+    ]

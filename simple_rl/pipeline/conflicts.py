@@ -4,7 +4,10 @@ import logging
 
 from simple_rl.learners.awr import AWR
 from simple_rl.learners.dqn import DQN
+from simple_rl.learners.learner import Learner
+from simple_rl.learners.sac import SAC
 from simple_rl.pipeline.settings import SimPLe
+from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.process.errors import UsageError
 from simple_rl.world.model import members_of
 
@@ -18,8 +21,18 @@ def check(settings: SimPLe) -> None:
     members, parts = members_of(settings.model), trainer.optimizer.micro_batches
     readers = [each for each in (settings.model, settings.policy) if each]
     misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
-    learns_offline = settings.model or settings.replays(0)
+    learns_offline = settings.model or settings.off_policy
+    soft = isinstance(settings.learner, SAC), isinstance(settings.policy, SquashedPolicy)
+    built_in = isinstance(settings.learner, SAC | AWR | Learner)
     problems = {
+        "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
+        "and from base for other learners and policies": built_in and soft[0] != soft[1],
+        "Cloning.steps needs a policy such as MLPPolicy; start from the preset base": (
+            soft[1] and settings.cloning.steps
+        ),
+        "SimPLe.continue_episodes, noise_hold and relabel are for learners that do not need the "
+        "policy's own latest steps": settings.on_policy_in(0)
+        and (settings.continue_episodes or settings.noise_hold > 1 or settings.relabel),
         f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
         "start from the preset images for images, and from base for vectors": misfits,
         "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (

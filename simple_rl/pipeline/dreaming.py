@@ -35,16 +35,17 @@ class World:
 
     frames: int
     rules: Rules | None = None
+    given: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, settings: SimPLe, codecs: Codecs) -> "World":
         assert settings.model is not None
         known = settings.reward_fn, settings.done_fn
         rules = Rules(codecs, *known, settings.reward_clip) if any(known) else None
-        return cls(settings.model.history, rules)
+        return cls(settings.model.history, rules, codecs.observation.layout.given)
 
     def simulator(self, learned: Learned) -> Simulator:
-        return Simulator(*learned, self.frames, self.rules)
+        return Simulator(*learned, self.frames, self.rules, self.given)
 
 
 @dataclass(frozen=True)

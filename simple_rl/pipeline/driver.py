@@ -97,6 +97,8 @@ def _run_mode(
 
 def _save_finished(mode: Mode, state: State, row: Row, closes_epoch: bool) -> None:
     files, counters = mode.run.files, mode.run.files.counters
+    counters.repeated_steps += mode.run.repeated_steps.total()
+    mode.run.repeated_steps.clear()
     if isinstance(mode, Evaluate):
         counters.eval_steps = sum(score["length"] for score in files.scores)
         if row["return"] == counters.best_return:

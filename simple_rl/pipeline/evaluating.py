@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simple_rl.envs.codec import Codecs
-from simple_rl.envs.playing import Player, Steppable, play
+from simple_rl.envs.playing import Player, Steppable, play, random_player
 from simple_rl.pipeline.mode import Mode, Span, Work
 from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
@@ -29,11 +29,11 @@ class Evaluate(Mode):
     def steps(self, epoch: int) -> int:
         every = self.settings.eval.every
         due = epoch + 1 == self.settings.n_epochs or (every and (epoch + 1) % every == 0)
-        return len(self._episodes()) if due else 0
+        return len(self._episodes(epoch)) if due else 0
 
     def work(self, state: State, span: Span) -> Work:
         scores = self._scores(span.epoch)
-        left = [each for each in self._episodes() if each not in scores]
+        left = [each for each in self._episodes(span.epoch) if each not in scores]
         now = span.last - len(left)
         yield state, max(now, span.now), {}
         jobs = [functools.partial(self._episode, state, span.epoch, *each) for each in left]
@@ -58,6 +58,8 @@ class Evaluate(Mode):
         }
         if None not in (clipped := returns(settings.temperature, "clipped_return")):
             row["clipped_return"] = float(np.mean(clipped))
+        if random := [score["return"] for (each, _), score in scores.items() if each is None]:
+            row["random_return"] = float(np.mean(random))
         warn_of_cut(list(scores.values()), settings.max_steps)
         return row
 
@@ -66,19 +68,26 @@ class Evaluate(Mode):
         returns = [score["return"] for (each, _), score in scores.items() if each == temperature]
         return {"returns": np.array(returns)}
 
-    def _episodes(self) -> list[tuple[float, int]]:
+    def _episodes(self, epoch: int) -> list[tuple[float | None, int]]:
+        """The temperature and the number of each. Random actions have no temperature."""
         settings = self.settings.eval
         temperatures = dict.fromkeys([settings.temperature, *settings.other_temperatures])
-        return [(each, number) for each in temperatures for number in range(settings.episodes)]
+        counts: dict[float | None, int] = dict.fromkeys(temperatures, settings.episodes)
+        if settings.episodes and epoch + 1 == self.settings.n_epochs:
+            counts[None] = settings.random_episodes
+        return [(each, number) for each, count in counts.items() for number in range(count)]
 
-    def _scores(self, epoch: int) -> dict[tuple[float, int], Row]:
+    def _scores(self, epoch: int) -> dict[tuple[float | None, int], Row]:
         scores = self.run.files.scores
         return {(x["temperature"], x["number"]): x for x in scores if x["epoch"] == epoch}
 
     def _episode(
-        self, state: State, epoch: int, temperature: float, number: int, env: Steppable
+        self, state: State, epoch: int, temperature: float | None, number: int, env: Steppable
     ) -> Iterator[None]:
-        player = acting.player(state.agent.policy, Sampling(temperature))
+        if temperature is None:
+            player = random_player(self.run.codecs.layouts.action)
+        else:
+            player = acting.player(state.agent.policy, Sampling(temperature))
         seed = seeds.derive(self.settings.seed, "eval", epoch, number)
         name = f"evaluation episode {number} of epoch {epoch}"
         limit, clip = self.settings.eval.max_steps, self.settings.reward_clip

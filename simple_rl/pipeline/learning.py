@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,6 +14,7 @@ from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL
 from simple_rl.learners import rollouts
 from simple_rl.learners.learner import Agent, Algorithm, Experience, Learner
+from simple_rl.learners.sac import SAC
 from simple_rl.pipeline import dreaming
 from simple_rl.pipeline.dreaming import Dreamer, Learned, World
 from simple_rl.pipeline.mode import Mode, Span, Work
@@ -44,7 +46,10 @@ class TrainModel(Mode):
         settings, trainer = self.settings, self.settings.trainer
         if not settings.dreams_in(epoch):
             return 0
-        return trainer.first_steps if epoch == settings.model_free_epochs else trainer.steps
+        scaled = math.ceil((trainer.steps_per_real_step or 0) * self.run.new_steps)
+        if epoch == settings.model_free_epochs:
+            return trainer.first_steps
+        return scaled or trainer.steps
 
     def work(self, state: State, span: Span) -> Work:
         settings, model = self.settings, state.model
@@ -82,8 +87,12 @@ class TrainPolicy(Mode):
     def _slices(self) -> Slices:
         return Slices(self._iteration(), self.name, seeds.derive(self.settings.seed, self.name))
 
+    def _replays(self) -> int:
+        return self.settings.learner.replays(self.run.new_steps, self.run.earlier_steps) or 0
+
     def _final_rate(self, epoch: int) -> float:
-        return 1.0
+        learner = self.settings.learner
+        return learner.final_rate if isinstance(learner, SAC) else 1.0
 
     def distributions(self, state: State, span: Span) -> Arrays:
         return trees.to_arrays({"weights": state.agent.policy})
@@ -111,8 +120,8 @@ class TrainWithModel(TrainPolicy):
     _compiling: Future[None] | None = None
 
     def steps(self, epoch: int) -> int:
-        if self.settings.dreams_in(epoch) and (replays := self.settings.replays(epoch)):
-            return replays
+        if self.settings.off_policy:
+            return self._replays() * self.settings.dreams_in(epoch)
         dreams = self.settings.dreams
         multiplier = dreams.multipliers[epoch] if epoch < len(dreams.multipliers) else 1
         return round(multiplier * dreams.iterations) if self.settings.dreams_in(epoch) else 0
@@ -125,7 +134,7 @@ class TrainWithModel(TrainPolicy):
         settings = self.settings
         if settings.final_epoch_decay and epoch + 1 == settings.n_epochs:
             return 0.0
-        return 1.0 if settings.replays(epoch) else settings.dreams.final_rate
+        return super()._final_rate(epoch) if settings.off_policy else settings.dreams.final_rate
 
     def compile_early(self, state: State, threads: ThreadPoolExecutor) -> None:
         """While the first steps are collected and the model compiles. Only shapes matter here."""
@@ -173,15 +182,15 @@ class TrainOnReal(TrainPolicy):
     name = "real_policy"
 
     def steps(self, epoch: int) -> int:
-        if replays := self.settings.replays(epoch):
-            return 0 if self.settings.dreams_in(epoch) else replays
+        if self.settings.off_policy:
+            return self._replays() * (not self.settings.dreams_in(epoch))
         return int(self.settings.on_policy_in(epoch))
 
     def steps_in_each(self) -> int:
-        return 1 if self.settings.replays(0) else self.settings.real_steps_per_epoch
+        return 1 if self.settings.off_policy else self.run.new_steps
 
     def work(self, state: State, span: Span) -> Work:
-        newest = 1 if self.settings.replays(span.epoch) else self.settings.real_steps_per_epoch
+        newest = 1 if self.settings.off_policy else self.run.new_steps
         rows = self.run.replay.step_rows()[-newest:]
         return self._train(self._adapted(state, span), (self.run.buffer, rows), span)
 

@@ -1,13 +1,15 @@
 """What the modes of an epoch have in common."""
 
 import abc
+import sys
+from collections import Counter
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL
-from simple_rl.data.replay import Replay
+from simple_rl.data.replay import Relabel, Replay
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline.run_files import RunFiles
@@ -30,13 +32,27 @@ class Run:
     files: RunFiles
     replay: Replay
     buffer: Buffer  # The steps that have been ingested, on the device.
+    relabel: Relabel | None = None
     ingested: int = INITIAL - 1
+    # By stream: real steps taken again to reach an unfinished episode, and not yet counted.
+    repeated_steps: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def earlier_steps(self) -> int:
+        """The real steps of the epochs before the current one."""
+        return self.files.counters.epoch_began_at.get("collect", 0)
+
+    @property
+    def new_steps(self) -> int:
+        """The real steps of the current epoch. The budget may cut the last one short."""
+        left = (self.settings.steps or sys.maxsize) - self.earlier_steps
+        return max(min(self.settings.real_steps_per_epoch, left), 0)
 
     def ingest(self, epoch: int) -> None:
         """Brings the stored episodes up to the end of `epoch` into the replay and the buffer."""
         epochs = range(self.ingested + 1, epoch + 1)
         for each in epochs:
-            self.replay.extend(self.files.episodes.episodes(each), initial=each == INITIAL)
+            self.replay.extend(self.files.episodes.episodes(each), each == INITIAL, self.relabel)
         if epochs:
             self.buffer, self.ingested = devices.replicate(self.replay.buffer()), epoch
 

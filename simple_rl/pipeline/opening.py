@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from simple_rl.data.episodes import INITIAL
+from simple_rl.data.goals import Hindsight
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
-from simple_rl.envs import images, making, spaces
+from simple_rl.envs import goals, images, making, spaces
 from simple_rl.envs.codec import Codecs, ImageCodec
 from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline import changes
@@ -18,6 +19,7 @@ from simple_rl.pipeline.settings import Resolved, SimPLe
 from simple_rl.pipeline.state import State, first_state, stored_codecs, with_earlier_model
 from simple_rl.process.errors import UsageError, check_memory
 from simple_rl.process.signals import stop
+from simple_rl.storage import trees
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.training import devices
@@ -42,7 +44,7 @@ def opened(
     settings = resolved.settings
     directory.check_usable()
     with devices.set_up_jax(), ExitStack() as stack:
-        changed = False
+        changed: list[str] = []
         if resuming := directory.begun:
             stack.enter_context(directory.locked())
             changed = changes.check(directory, resolved, accept_changes)
@@ -56,13 +58,17 @@ def opened(
 
         envs = None
         if factory or settings.env.id or not settings.offline or settings.eval.episodes:
-            workers = min(settings.real_workers or os.cpu_count() or 1, settings.real_streams)
+            # An episode that goes on needs its env to itself, or each epoch repeats its steps.
+            usual = settings.real_streams if settings.continue_episodes else os.cpu_count() or 1
+            workers = min(settings.real_workers or usual, settings.real_streams)
             make = making.maker(settings.env, factory)
             envs = stack.enter_context(closing(RealEnvs(make, workers)))
-        observations, actions, time_limit = envs.spaces if envs else _spaces(settings, directory)
-        codecs = Codecs.of(observations, actions, settings.images)
+        source = envs.spaces if envs else _spaces(settings, directory)
+        relabel, time_limit = _hindsight(settings, envs), source.time_limit
+        given = [*settings.env.given, *[goals.DESIRED] * bool(relabel)]
+        codecs = Codecs.of(source.observation, source.action, settings.images, given)
         if codecs.observation.layout.mixed:
-            images.only_image(observations)  # No model or policy reads such a tree yet.
+            images.only_image(source.observation)  # No model or policy reads such a tree yet.
         if resuming:
             codecs.check_same(stored_codecs(directory), f"the run {directory.path}")
         if acting:
@@ -70,8 +76,15 @@ def opened(
         initial = []
         if settings.initial_episodes and not files.episodes.entries(INITIAL):
             initial = read_episodes(settings.initial_episodes, codecs)
-        replay = _replay(settings, codecs, files, sum(episode.steps for episode in initial))
-        state = _state(settings, codecs, files)
+        initial_steps, copies = sum(x.steps for x in initial), settings.relabel * bool(relabel)
+        replay = _replay(settings, codecs, files, initial_steps, copies, time_limit)
+        try:
+            state = _state(settings, codecs, files)
+        except trees.Misfit as error:
+            lines = [f"{directory.path} has weights that do not fit these changes:", *changed]
+            raise UsageError(
+                "\n".join([*lines, f"({error})"]) if changed else str(error)
+            ) from error
 
         stop.check()
         if not resuming:
@@ -83,7 +96,10 @@ def opened(
             initial.clear()
         if not files.journal.saved:
             files.save(state)
-        yield Run(settings, codecs, time_limit, envs, files, replay, replay.buffer()), state
+        yield (
+            Run(settings, codecs, time_limit, envs, files, replay, replay.buffer(), relabel),
+            state,
+        )
 
 
 def _spaces(settings: SimPLe, directory: RunDirectory) -> spaces.Spaces:
@@ -98,6 +114,12 @@ def _spaces(settings: SimPLe, directory: RunDirectory) -> spaces.Spaces:
     return spaces.Spaces(observation.space, action.space, Manifest.read(source).time_limit)
 
 
+def _hindsight(settings: SimPLe, envs: RealEnvs | None) -> Hindsight | None:
+    if not (settings.relabel and envs and envs.spaces.has_goals):
+        return None
+    return Hindsight(lambda *pair: envs.instances[0].judge(*pair), settings.relabel, settings.seed)
+
+
 def _state(settings: SimPLe, codecs: Codecs, files: RunFiles) -> State:
     Rules(codecs, settings.reward_fn, settings.done_fn).check()
     state = files.journal.restore(first_state(settings, codecs))
@@ -106,7 +128,14 @@ def _state(settings: SimPLe, codecs: Codecs, files: RunFiles) -> State:
     return state
 
 
-def _replay(settings: SimPLe, codecs: Codecs, files: RunFiles, initial_steps: int) -> Replay:
+def _replay(
+    settings: SimPLe,
+    codecs: Codecs,
+    files: RunFiles,
+    initial_steps: int,
+    copies: int,
+    time_limit: int | None,
+) -> Replay:
     """With room for the whole run: the same room, wherever the run was cut."""
     layout = codecs.observation.layout
     each = BYTES_OF_ACTIVATIONS + settings.policy.frames * max(4 * layout.features, layout.bytes)
@@ -118,5 +147,5 @@ def _replay(settings: SimPLe, codecs: Codecs, files: RunFiles, initial_steps: in
     if isinstance(codecs.observation, ImageCodec):
         size = f"the run's {steps:,} steps will take {steps * layout.bytes / 1e6:,.0f} MB of memory"
         log.info("%s; %s", codecs.observation.framing, size)
-    options = settings.initial_share, settings.reward_clip, settings.recency
-    return Replay(codecs, steps, settings.trainer.held_out, *options)
+    options = settings.initial_share, settings.reward_clip, settings.recency, time_limit
+    return Replay(codecs, steps * (1 + copies), settings.trainer.held_out, *options)

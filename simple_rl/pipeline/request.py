@@ -3,18 +3,18 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from simple_rl.config import reading
-from simple_rl.config.binding import Builder
-from simple_rl.envs import games, images, making, spaces
-from simple_rl.pipeline import conflicts
-from simple_rl.pipeline.settings import KNOWN, Resolved, resolve
+from simple_rl.envs import making
+from simple_rl.pipeline import budget, conflicts, presets
+from simple_rl.pipeline.settings import Resolved, resolve
+from simple_rl.process.errors import UsageError
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
+from simple_rl.storage.status import read_counters
 
 
 def requested(
@@ -23,8 +23,13 @@ def requested(
     seed: int | None,
     bindings: Sequence[str],
     env: str | making.Factory | None,
+    steps: int | None = None,
 ) -> tuple[Resolved, RunDirectory]:
     short: dict[str, Any] = {} if seed is None else {"SimPLe.seed": int(seed)}
+    if steps is not None:
+        if budget.EPOCHS in reading.read([], bindings).bindings:
+            raise UsageError(f"give --steps or {budget.EPOCHS}, not both")
+        short[budget.STEPS] = int(steps)
     if env is not None:
         short["Env.id"] = None if callable(env) else env
     lines = [*bindings, *(f"{key}={value!r}" for key, value in short.items())]
@@ -35,28 +40,19 @@ def requested(
         # A run that has begun is asked first, so that no env is made beside a live one.
         asked = _anchored(reading.read([], lines))
         directory = directory or _default_directory(sources, env, asked)
-        source = _own_config(directory) if directory.begun else _general_preset(asked, env)
+        source = _own_config(directory) if directory.begun else presets.fitting(asked, env)
         table = reading.read([source], lines)
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
-    resolved = resolve(_anchored(table), _import_folders([run for run in runs if run]))
+    folders = _import_folders([run for run in runs if run])
+    resolved = resolve(_anchored(table), folders)
+    directory = directory or _default_directory(sources, env, table)
+    if resolved.settings.steps:
+        before = stored(directory).settings if directory.begun else None
+        epochs = budget.in_epochs(table, resolved.settings, before, read_counters(directory))
+        table.bindings |= {key: reading.Binding(x, "--steps", True) for key, x in epochs.items()}
+        resolved = resolve(table, folders)
     conflicts.check(resolved.settings)
-    return resolved, directory or _default_directory(sources, env, table)
-
-
-def _general_preset(asked: reading.Config, env: str | making.Factory | None) -> str:
-    """The games are known by name. Any other env is made for a moment, to see its spaces."""
-    settings: making.Env = Builder(asked, KNOWN).build(reading.Reference("Env", call=True))
-    if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
-        return "atari_cpu"
-    if "MinAtar/" in (settings.id or ""):
-        return "minatar"
-    if settings.id is None and not callable(env):  # The spaces will come with the episodes.
-        source = asked.bindings.get("SimPLe.initial_episodes")
-        run = RunDirectory(str(source.value)) if source else None
-        return "images" if run and run.begun and "images" in Manifest.read(run).spaces else "base"
-    with closing(making.maker(settings, env if callable(env) else None)()) as made:
-        parts = [leaf for _, leaf in spaces.leaves(made.observation_space)]
-    return "images" if any(map(images.looks_like_image, parts)) else "base"
+    return resolved, directory
 
 
 def stored(directory: RunDirectory) -> Resolved:

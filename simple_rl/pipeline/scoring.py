@@ -42,8 +42,8 @@ def evaluate(
     elif settings.id and making.names_code(settings.id):
         settings = dataclasses.replace(settings, id=None)
     if env is not None and env != settings.id:
-        kwargs = settings.kwargs if Path(path).is_dir() else {}
-        settings = dataclasses.replace(settings, id=env, kwargs=kwargs)
+        own: dict[str, Any] = {} if Path(path).is_dir() else {"kwargs": {}, "reset_options": None}
+        settings = dataclasses.replace(settings, id=env, **own)
     settings = _with_bindings(settings, bindings)
     if settings.id is None:
         raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")

@@ -19,6 +19,7 @@ from simple_rl.learners.dqn import DQN
 from simple_rl.learners.learner import Algorithm
 from simple_rl.learners.ppo import PPO
 from simple_rl.learners.reinforce import REINFORCE
+from simple_rl.learners.sac import SAC
 from simple_rl.networks.transformer import Transformer
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
@@ -40,6 +41,7 @@ class Trainer:
     batch_size: Size = 320
     first_steps: Count = 1000
     steps: Count = 600
+    steps_per_real_step: Positive | None = None  # In place of `steps`, unless offline.
     later_rate: Positive = 1.0
     final_rate: Share = 0.05
     held_out: HeldOut = part("HeldOut", HeldOut())
@@ -65,6 +67,7 @@ class Eval:
     max_steps: Size = 10_000
     temperature: Weight = 0.0
     other_temperatures: tuple[Weight, ...] = ()
+    random_episodes: Count = 0  # After the last epoch, to compare the policy with.
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,14 @@ class SimPLe:
     seed: Annotated[int, Range(0)] = 0
     n_epochs: Annotated[int, Range(1, 1_000_000)] = 10
     real_steps_per_epoch: Count = 1000
+    steps: Size | None = None  # The budget of real steps, which then decides `n_epochs`.
+    continue_episodes: bool = False
     real_streams: Depth = 1
     real_workers: Depth | None = None
     temperature: Weight = 1.0
     longest_hold: Depth = 32
+    noise_hold: Depth = 1
+    relabel: Annotated[int, Range(0, 64)] = 0
     initial_episodes: str | None = None
     initial_share: Share | None = None
     initial_model: str | None = None
@@ -119,19 +126,20 @@ class SimPLe:
     def dreams_in(self, epoch: int) -> bool:
         return self.model is not None and epoch >= self.model_free_epochs
 
-    def replays(self, epoch: int) -> int | None:
-        return self.learner.replays(self.real_steps_per_epoch)
+    @property
+    def off_policy(self) -> bool:
+        return self.learner.replays(self.real_steps_per_epoch, 0) is not None
 
     def on_policy_in(self, epoch: int) -> bool:
         """Whether the policy learns from the very steps that it takes in this epoch."""
         wanted = self.learn_from_real_steps or not self.dreams_in(epoch)
-        return wanted and not self.offline and not self.replays(epoch)
+        return wanted and not self.offline and not self.off_policy
 
 
 CONFIGURABLES = (
     *(SimPLe, Env, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
     *(Ensemble, Serialized, Transformer, Branching, Video),
-    *(PPO, DQN, REINFORCE, AWR, Cloning, *ARCHITECTURES.values()),
+    *(PPO, DQN, REINFORCE, AWR, SAC, Cloning, *ARCHITECTURES.values()),
 )
 KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}
 

@@ -27,6 +27,7 @@ def train(
     *,
     accept_changes: bool = False,
     callback: driver.Callback | None = None,
+    steps: int | None = None,
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns what `simple-rl status --json` would print.
 
@@ -38,11 +39,12 @@ def train(
       env: a Gymnasium id, `module:Id`, `file.py:factory`, or a function that makes the env.
       accept_changes: resume under changed settings, if they fit the stored shapes.
       callback: gets each finished epoch's number and score, and returns True to stop there.
+      steps: the budget of real training steps. A larger one extends the run.
     """
     sources = [config] if isinstance(config, str | os.PathLike) else config
     lines = [bindings] if isinstance(bindings, str) else bindings
     with stop.listening():
-        resolved, directory = request.requested(sources, output_dir, seed, lines, env)
+        resolved, directory = request.requested(sources, output_dir, seed, lines, env, steps)
         if resolved.settings.recording:
             raise UsageError(
                 f"{directory.path} is a recording: `collect` resumes it, "

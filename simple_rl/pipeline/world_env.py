@@ -1,6 +1,7 @@
 """The learned model as a Gymnasium env."""
 
 import os
+import warnings
 from typing import Any
 
 import gymnasium
@@ -39,6 +40,10 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        if options:
+            warnings.warn(
+                "options are ignored: a dream starts where a real episode did", stacklevel=2
+            )
         world, beginnings = self._world, self._world.buffer.beginnings
         row = beginnings.rows[self.np_random.integers(int(beginnings.size))]
         with devices.single_precision():

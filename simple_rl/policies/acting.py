@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -9,29 +10,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
-from simple_rl.envs.playing import Choose, Player
+from simple_rl.envs.playing import Choose, Earlier, Player, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
 from simple_rl.training import devices
 
 
-def player(policy: Policy, sampling: Sampling) -> Player:
+def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Player:
+    """With `longest_hold`, the noise is held as `random_player` holds actions."""
     # Flat leaves, because taking a module apart at each step costs more than running it.
     leaves, structure = jax.tree.flatten(policy)
     leaves = jax.device_put(jax.device_get(leaves))  # On one device, wherever training had them.
     begin, act = _compiled(structure)
 
-    def episode(seed: int) -> Choose:
+    def episode(seed: int, earlier: Earlier = ()) -> Choose:
         generator, carry = np.random.default_rng(seed), None
+        draw = functools.partial(Noise.on_host, policy.layout, sampling=sampling)
+        noises = (
+            held(draw, generator, longest_hold)
+            if longest_hold > 1
+            else map(draw, repeat(generator))
+        )
 
-        def choose(observation: Observations) -> NDArray[Any]:
+        def choose(observation: Observations, instead: Any = None) -> NDArray[Any]:
             nonlocal carry
-            noise = Noise.on_host(policy.layout, generator, sampling)
+            noise = next(noises) if instead is None else next(noises)._replace(instead=instead)
             with devices.single_precision():
                 carry = begin(leaves, observation) if carry is None else carry
                 carry, action = act(leaves, carry, observation, noise)
             return np.asarray(action)
 
+        for observation, action in earlier:
+            choose(observation, instead=action)
         return choose
 
     return episode

@@ -22,6 +22,9 @@ from simple_rl.storage import archive, trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
 
+# The env's other settings are written only if set, so that a policy's bytes outlive a new one.
+FIRST = ("id", "kwargs", "legacy_gym", "repeatable", "atari_100k")
+
 
 def policy_bytes(
     weights: Arrays, settings: PolicySettings, codecs: Codecs, temperature: float, env: Env
@@ -32,7 +35,9 @@ def policy_bytes(
         "settings": dataclasses.asdict(record),
         "spaces": codecs.to_json(),
         "temperature": temperature,
-        "env": dataclasses.asdict(env),
+        "env": {
+            name: x for name, x in vars(env).items() if name in FIRST or x != getattr(Env, name)
+        },
     }
     return archive.pack("policy", weights, notes)
 
@@ -55,6 +60,7 @@ class LoadedPolicy:
         self.observation_space, self.action_space = (codec.space for codec in self.codecs)
         self.temperature: float = notes["temperature"]
         self.env = Env(**notes["env"])
+        self.action_repeat = self.env.action_repeat  # Apply each action for so many steps.
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
         self._policy = trees.from_arrays(template, arrays)
         self.player = acting.player(self._policy, Sampling(self.temperature))
@@ -78,9 +84,10 @@ def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
 def portable(env: Env) -> Env:
     """The env as a policy file names it: not at all, if that would take code or a path."""
     plain = env.id is not None and not names_code(env.id)
-    if plain and all(_is_plain(value) for value in env.kwargs.values()):
-        return dataclasses.replace(env, repeatable=True)
-    return dataclasses.replace(env, id=None, kwargs={}, legacy_gym=False, repeatable=True)
+    env = dataclasses.replace(env, repeatable=True, given=())
+    if plain and _is_plain([*env.kwargs.values(), *(env.reset_options or {}).values()]):
+        return env
+    return dataclasses.replace(env, id=None, kwargs={}, legacy_gym=False, reset_options=None)
 
 
 def _is_plain(value: Any) -> bool:

@@ -17,6 +17,7 @@ from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer
 from simple_rl.networks.transformer import Transformer, Trunk
 from simple_rl.policies.policy import ActorCriticSettings, PolicySettings, Tower
+from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.policies.vision import ConvolutionalPolicy
 
 
@@ -87,6 +88,7 @@ class TransformerTower(Tower):
 # A policy file may name these and nothing else, so that loading one runs no code of its choosing.
 ARCHITECTURES: dict[str, type[PolicySettings]] = {
     "MLPPolicy": MLPPolicy,
+    "SquashedPolicy": SquashedPolicy,
     "TransformerPolicy": TransformerPolicy,
     "ConvolutionalPolicy": ConvolutionalPolicy,
 }

@@ -62,7 +62,9 @@ class ConvolutionalPolicy(ActorCriticSettings):
         for outputs, size, stride in self.convolutions:
             stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
             rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
-        dense = MLP.create(generator, [rows * columns * channels, self.width], _activation)
+        dense = MLP.create(
+            generator, [rows * columns * channels, self.width], layers.normalized_relu
+        )
         return ConvolutionalTower(
             Backdrop.blank(shape), tuple(stack), dense, side, self.half_precision
         )
@@ -86,7 +88,3 @@ class ConvolutionalTower(Tower):
         return (
             self if trained else dataclasses.replace(self, backdrop=Backdrop.of(statistics.frames))
         )
-
-
-def _activation(x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
-    return jax.nn.relu(layers.rms_norm(x))

@@ -34,10 +34,10 @@ class Interrupted(SystemExit):
         return "stopped by a signal; the work is saved, and the same command resumes"
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A hint at the known name nearest to a misspelled one, to end a message with."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-SHOWN = ("return", "loss", "held_out_loss", "dreamed_return", "entropy")
+SHOWN = ("return", "loss", "held_out_loss", "dreamed_return", "entropy", "trust")
 
 
 def title(mode: str, epoch: int, n_epochs: int) -> str:

@@ -1,6 +1,7 @@
 """`report`: one self-contained HTML page for one run or many."""
 
 import base64
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from simple_rl.config import reading
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.process.errors import UsageError
 from simple_rl.report import analysis, plots
+from simple_rl.report.verdict import Evidence, real_returns, series, verdict
 from simple_rl.report.video import check_output
 from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
@@ -24,6 +26,7 @@ from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 
+log = logging.getLogger(__name__)
 SEED = "SimPLe.seed"
 
 
@@ -31,7 +34,7 @@ SEED = "SimPLe.seed"
 class Run:
     path: Path
     status: dict[str, Any]
-    rows: list[Row]
+    evidence: Evidence
     values: dict[str, str]
 
     @classmethod
@@ -39,16 +42,7 @@ class Run:
         directory = RunDirectory.existing(path)
         bindings = reading.read_stored(Manifest.read(directory).config).bindings
         values = {key: reading.literal(binding.value) for key, binding in bindings.items()}
-        return cls(path, status.status(directory), status.read_metrics(directory), values)
-
-    @property
-    def comparable_return(self) -> str:
-        """Dreams pay clipped rewards where learning sees them so."""
-        return (
-            "return"
-            if self.values.get("SimPLe.reward_clip", "None") == "None"
-            else "clipped_return"
-        )
+        return cls(path, status.status(directory), Evidence.read(directory), values)
 
 
 @devices.set_up_jax()
@@ -63,11 +57,16 @@ def write_report(paths: Sequence[Path], output: Path) -> None:
         grouped[tuple(run.values.get(key) for key in differing if key != SEED)].append(run)
     groups = {_group_name(members): members for members in grouped.values()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    sections = []
     with plots.style():
+        for run in runs:
+            sections.append(_run_section(run))
+            if len(runs) > 1:
+                log.info("%d of %d: %s", len(sections), len(runs), run.path)
         page = templates.get_template("page.html").render(
             curves=_picture(_curves(groups)),
             groups=[_group_summary(name, members) for name, members in groups.items()],
-            runs=[_run_section(run) for run in runs],
+            runs=sections,
             differing=differing,
         )
     files.write_atomically(output, page.encode(errors="replace"))
@@ -85,17 +84,23 @@ def _group_summary(name: str, members: list[Run]) -> dict[str, Any]:
 
 def _run_section(run: Run) -> dict[str, Any]:
     figure = Figure(figsize=(10, 2.7))
-    returns, errors, times = figure.subplots(1, 3)
+    trust = series(
+        run.evidence.rows, "policy", "trust", "real_steps" if run.status["real_steps"] else "epoch"
+    )
+    returns, errors, *trusts, times = figure.subplots(1, 3 + bool(trust))
+    for axis in trusts:
+        axis.plot(list(trust), list(trust.values()), ".-", color=plots.DREAMED)
+        label = "real steps" if run.status["real_steps"] else "epoch"
+        axis.set(title="Trust in the model", xlabel=label, ylim=(0, 1.02))
     _dreamed_beside_real(returns, run)
-    _time_by_mode(times, run.rows)
+    _time_by_mode(times, run.evidence.rows)
     note = None
     try:
         _model_error(errors, TrainedWorld(run.path))
     except UsageError as error:
         note = f"No model error is shown: {error}."
         errors.set_axis_off()
-    verdict = analysis.verdict(run.rows, run.comparable_return)
-    return vars(run) | {"picture": _picture(figure), "verdict": verdict, "note": note}
+    return vars(run) | {"picture": _picture(figure), "verdict": verdict(run.evidence), "note": note}
 
 
 def _curves(groups: dict[str, list[Run]]) -> Figure:
@@ -119,18 +124,20 @@ def _across_seeds(members: list[Run], mode: str) -> Any:
     """Steps, interquartile means, and the two ends of their intervals: [4, points]."""
     by_steps = defaultdict(list)
     for run in members:
-        for steps, value in analysis.series(run.rows, mode, "return", "real_steps").items():
+        for steps, value in series(run.evidence.rows, mode, "return", "real_steps").items():
             by_steps[steps].append(value)
     points = [(steps, *analysis.with_interval(by_steps[steps])) for steps in sorted(by_steps)]
     return np.array(points).reshape(-1, 4).T
 
 
 def _dreamed_beside_real(axis: Axes, run: Run) -> None:
-    dreamed = analysis.series(run.rows, "policy", "dreamed_return")
-    real = analysis.real_returns(run.rows, run.comparable_return)
+    dreamed = series(run.evidence.rows, "policy", "dreamed_return")
+    real = real_returns(run.evidence.rows, run.evidence.comparable_return)
     axis.plot(list(real), list(real.values()), ".-", color=plots.REAL, label="real")
     axis.plot(list(dreamed), list(dreamed.values()), ".--", color=plots.DREAMED, label="dreamed")
-    axis.set(title=f"Dreamed and real {run.comparable_return.replace('_', ' ')}", xlabel="epoch")
+    axis.set(
+        title=f"Dreamed and real {run.evidence.comparable_return.replace('_', ' ')}", xlabel="epoch"
+    )
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axis.legend()
 

@@ -12,6 +12,7 @@ class Counters:
     epoch_began_at: dict[str, int] = field(default_factory=dict)  # Local steps, by mode.
     modes_done: list[str] = field(default_factory=list)  # In this epoch.
     eval_steps: int = 0
+    repeated_steps: int = 0
     eval_return: float | None = None
     score: float | None = None  # Of the epoch's evaluation, or else of its collection.
     best_return: float | None = None

@@ -36,6 +36,7 @@ def status(directory: RunDirectory) -> dict[str, Any]:
         "n_epochs": n_epochs,
         "real_steps": counters.real_steps,
         "eval_steps": counters.eval_steps,
+        "repeated_steps": counters.repeated_steps,
         "local_steps": counters.local_steps,
         "eval_return": counters.eval_return,
     }

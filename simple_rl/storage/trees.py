@@ -13,6 +13,10 @@ from simple_rl.storage.archive import Arrays
 Tree = TypeVar("Tree")
 
 
+class Misfit(UsageError):
+    pass
+
+
 def to_arrays(tree: object) -> Arrays:
     import jax
 
@@ -53,7 +57,7 @@ def from_arrays(template: Tree, arrays: Mapping[str, NDArray[Any]]) -> Tree:
     ]
     if misfits:
         more = f" (and {len(misfits) - 1} more)" if len(misfits) > 1 else ""
-        raise UsageError(f"the stored weights do not fit: {misfits[0]}{more}")
+        raise Misfit(f"the stored weights do not fit: {misfits[0]}{more}")
 
     def restored(array: Any, leaf: Any) -> Any:
         impl = jax.random.key_impl(leaf) if _is_key(leaf) else None

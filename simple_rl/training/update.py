@@ -26,7 +26,23 @@ def train_step(
 ) -> tuple[Any, optax.OptState, Scalars]:
     trained, rest = task.partition(weights)
     gradients, report = _gradients(task, trained, rest, _draw(task, data, key, step))
-    report["gradient_norm"] = norm = optax.tree.norm(gradients)
+    weights, optimizer_state, norms = apply_gradients(
+        task, weights, optimizer_state, gradients, step, rate_factor
+    )
+    return weights, optimizer_state, report | norms
+
+
+def apply_gradients(
+    task: Task,
+    weights: Any,
+    optimizer_state: optax.OptState,
+    gradients: Any,
+    step: Int[Array, ""],
+    rate_factor: ArrayLike = 1.0,
+) -> tuple[Any, optax.OptState, Scalars]:
+    """The second half of a step, for a loss that has more to give than its terms."""
+    trained, rest = task.partition(weights)
+    report = {"gradient_norm": (norm := optax.tree.norm(gradients))}
     if task.summaries or task.optimizer.summaries:
         report |= _norms("gradients", gradients) | _norms("weights", trained)
     if limit := task.optimizer.max_gradient_norm:

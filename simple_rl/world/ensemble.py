@@ -1,6 +1,7 @@
 """A probabilistic ensemble of MLPs, for vector observations."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -99,7 +100,7 @@ class EnsembleModel(WorldModel):
         surprise *= jax.lax.stop_gradient(deviation)
         class_loss = -layers.log_likelihood(forecast.logits, following[:, reals:])
         terms = {
-            "observation_loss": jnp.concatenate([surprise, class_loss], axis=-1).mean(-1),
+            "observation_loss": self._mean(jnp.concatenate([surprise, class_loss], axis=-1)),
             "reward_loss": (self.rewards(batch.rewards)[:, 0] - reward) ** 2,
             "termination_loss": optax.sigmoid_binary_cross_entropy(ending, batch.terminated[:, 0]),
         }
@@ -109,6 +110,15 @@ class EnsembleModel(WorldModel):
     def step(
         self, state: History, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[History, Prediction]:
+        return self.step_given(state, action, key, lambda observation: observation)
+
+    def step_given(
+        self,
+        state: History,
+        action: Float[Array, "batch action"],
+        key: PRNGKeyArray,
+        given: Callable[[Float[Array, "batch size"]], Float[Array, "batch size"]],
+    ) -> tuple[History, Prediction]:
         noise_key, class_key, ending_key = jax.random.split(key, 3)
         inputs = self._inputs(state, action)
         forecast = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs))
@@ -117,7 +127,7 @@ class EnsembleModel(WorldModel):
         reals = state.observations[:, -1, : change.shape[-1]] + change
         reals = jnp.clip(reals, self.bounds.low, self.bounds.high)
         classes = jax.random.categorical(class_key, forecast.logits)
-        observation = jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1)
+        observation = given(jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1))
         reward, ending = self._outcome(inputs, observation)
         return state.then(action, observation), Prediction(
             observation,
@@ -138,6 +148,13 @@ class EnsembleModel(WorldModel):
             changes=Normalizer.of(statistics.changes),
             rewards=Normalizer.of(statistics.rewards),
             bounds=Bounds(parameter(low), parameter(high)),
+        )
+
+    def _mean(self, entries: Float[Array, "batch size"]) -> Float[Array, " batch"]:
+        """Over the entries that it predicts."""
+        predicted = ~self.layouts.observation.is_given
+        return (
+            entries.mean(-1) if predicted.all() else entries @ (predicted / max(predicted.sum(), 1))
         )
 
     def _inputs(
@@ -177,4 +194,4 @@ class EnsembleModel(WorldModel):
         other = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs, shift=1))
         odds = jax.nn.softmax(own.logits) - jax.nn.softmax(other.logits)
         squares = jnp.concatenate([(own.mean - other.mean) ** 2, (odds**2).sum(-1)], axis=-1)
-        return jnp.sqrt(squares.mean(-1) / 2)
+        return jnp.sqrt(self._mean(squares) / 2)

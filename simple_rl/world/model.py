@@ -1,6 +1,7 @@
 """What a world model offers. Observations and actions are flat arrays: see `Layout`."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import equinox as eqx
@@ -36,6 +37,23 @@ class WorldModel(eqx.Module):
     def step(
         self, state: Any, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Any, Prediction]: ...
+
+    def step_given(
+        self,
+        state: Any,
+        action: Float[Array, "batch action"],
+        key: PRNGKeyArray,
+        given: Callable[[Float[Array, "batch size"]], Float[Array, "batch size"]],
+    ) -> tuple[Any, Prediction]:
+        """`step` under `Env.given`: `given` puts the known entries into a predicted observation.
+
+        A model whose state is no history, or whose reward reads that observation, overrides this.
+        """
+        following, prediction = self.step(state, action, key)
+        prediction = prediction._replace(observation=given(prediction.observation))
+        if isinstance(state, History):
+            following = state.then(action, prediction.observation)
+        return following, prediction
 
     def adapted(self, statistics: Statistics) -> Self:
         """Called on the host before each epoch's training, to bring normalisers up to date."""

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.data.batches import Buffer, Observations
+from simple_rl.data.batches import Buffer, History, Observations
 from simple_rl.envs.codec import Codecs
 from simple_rl.process.errors import UsageError
 from simple_rl.training import devices
@@ -21,6 +22,7 @@ Rule = Callable[[Any, Any, Any], Any]  # Of one (observation, action, next obser
 class Dream(NamedTuple):
     model: Any
     observation: Observations
+    row: Int[Array, " batch"] | None = None  # Where the given entries are read, if there are any.
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Simulator:
     buffer: Buffer
     frames: int  # How long a history the model begins from.
     rules: Rules | None = None
+    given: tuple[int, ...] = ()  # These entries go on as they really did, and then stand still.
 
     def starts(
         self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0
@@ -93,15 +96,24 @@ class Simulator:
             rows = jnp.where(chosen, self.buffer.beginnings.draw(beginning_key, count), rows)
         return rows
 
-    def at(self, rows: Int[Array, " batch"]) -> Dream:
-        history = devices.spread(self.buffer.table.history(rows, self.frames))
-        return Dream(self.model.begin(history), history.observation)
+    def at(self, rows: Int[Array, " batch"], history: History | None = None) -> Dream:
+        """From the real past of these rows, or from one that a dream of them has reached."""
+        history = devices.spread(history or self.buffer.table.history(rows, self.frames))
+        state = self.model.begin(history.latest(self.frames))
+        return Dream(state, history.observation, rows if self.given else None)
 
     def step(
         self, dream: Dream, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Dream, Prediction]:
         """Differentiable in the action and the dream, as far as the model is."""
-        state, prediction = self.model.step(dream.model, action, key)
+        if (row := dream.row) is None:
+            state, prediction = self.model.step(dream.model, action, key)
+        else:
+            row += self.buffer.table.remaining[row] > 0
+            real, entries = self.buffer.table.observations[row], np.array(self.given)
+            state, prediction = self.model.step_given(
+                dream.model, action, key, lambda x: x.at[:, entries].set(real[:, entries])
+            )
         if self.rules:
             prediction = self.rules.apply(dream.observation, action, prediction)
-        return Dream(state, prediction.observation), prediction
+        return Dream(state, prediction.observation, row), prediction

@@ -46,6 +46,7 @@ def test_status(finished_run):
         "n_epochs": 2,
         "real_steps": 144,
         "eval_steps": sum(row["steps"] for row in evaluations),
+        "repeated_steps": 0,
         "local_steps": {"collect": 144, "world_model": 7, "policy": 6, "eval": 4},
         "eval_return": evaluations[-1]["return"],
     }

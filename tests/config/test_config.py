@@ -180,3 +180,8 @@ def test_a_global_binding_is_not_read(caplog):
     finally:
         gin.clear_config()
     assert caplog.text.count("global binding of scaled_reward.scale is not read") == 1
+
+
+def test_a_module_that_was_not_imported():
+    with pytest.raises(UsageError, match="needs the line `import mine`"):
+        resolve(reading.read([], ["SimPLe.reward_fn=@mine.reward"]))

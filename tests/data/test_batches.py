@@ -105,3 +105,20 @@ def test_nothing_that_is_measured_sees_a_held_out_step():
 
     np.testing.assert_equal(measured(0), measured(1000))
     assert measured(1000)[0].observations.high == 56
+
+
+def test_pieces_of_interleaved_streams_join_into_their_episodes():
+    def piece(stream, first, last, continues):
+        seen = 100 * stream + np.arange(first, last + 1)
+        return episode(seen, rewards=seen[1:])._replace(stream=stream, continues=continues)
+
+    replay = Replay(CODECS, 20, HeldOut(0))
+    replay.extend([piece(1, 0, 2, False), piece(2, 0, 3, False), piece(3, 0, 1, False)])
+    replay.extend([piece(1, 2, 4, True), piece(2, 3, 4, True), piece(1, 4, 5, True)])
+    table, rows = replay.buffer().table, replay.step_rows()
+    seen = table.observations[rows, 0].astype(int)
+    assert sorted(seen) == [*range(100, 105), *range(200, 204), 300]
+    assert (table.observations[rows + 1, 0] == seen + 1).all()
+    assert (table.rewards[rows] == seen + 1).all()
+    assert (table.age[rows] == seen % 100).all()
+    assert (table.remaining[rows] + seen % 100 == np.array([0, 5, 4, 1])[seen // 100]).all()

@@ -134,3 +134,12 @@ def test_a_fault_in_a_worker_brings_its_traceback():
         player = random_player(codecs.layouts.action)
         with pytest.raises(Error, match=r"(?s)mine, step 0.*in <lambda>.*ZeroDivisionError"):
             list(envs.run([lambda env: play(env, codecs, player, 0, 5, "mine")]))
+
+
+def test_an_id_that_a_package_registers():
+    with pytest.raises(UsageError, match=r"'FetchReach-v4'\. If .* --env PACKAGE:FetchReach-v4"):
+        making.maker(making.Env("FetchReach-v4"))()
+    script = (
+        "from simple_rl.envs import making; making.check_named(making.Env('PongNoFrameskip-v4'))"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

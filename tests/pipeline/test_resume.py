@@ -206,7 +206,9 @@ def test_other_changes_are_listed_and_refused(run):
     with pytest.raises(simple_rl.UsageError, match=r"PPO.clip: 0.2 -> 0.1\n  SimPLe.seed: 0 -> 1"):
         train_tiny(run, "PPO.clip=0.1", "Eval.episodes=5", seed=1)
     for change in ("MLPPolicy.width=9", "Env.id='Acrobot-v1'"):
-        with pytest.raises(simple_rl.UsageError, match=r"do not fit|observation space"):
+        with pytest.raises(
+            simple_rl.UsageError, match=r"(?s)not fit.*MLPPolicy.width: 8 -> 9|observation space"
+        ):
             simple_rl.train(TINY, run, bindings=[change], accept_changes=True)
     with pytest.raises(simple_rl.UsageError, match=r"(?s)initial_model.*\nChoose another"):
         train_tiny(run, f"SimPLe.initial_model='{run}'", accept_changes=True)

@@ -12,6 +12,7 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.report import analysis
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import Run, write_report
+from simple_rl.report.verdict import real_returns
 from tests import probes
 from tests.support import episodes, train_tiny
 
@@ -23,36 +24,6 @@ def test_the_interquartile_mean_and_its_interval(count):
     assert middle == pytest.approx(stats.trim_mean(values, 0.25))
     assert min(values) <= low <= middle <= high <= max(values)
     assert (low < high) == (count > 1)
-
-
-def history(dreamed, collected, cut=0):
-    collect = {"mode": "collect", "steps": 250, "episodes": 1, "steps_in_cut_episodes": cut}
-    return [
-        *({"mode": "policy", "epoch": n, "dreamed_return": x} for n, x in enumerate(dreamed)),
-        *(collect | {"epoch": n, "return": x} for n, x in enumerate(collected)),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("dreamed", "collected", "expected"),
-    [
-        ([100, 400, 500], [20, 90, 110, 100], "The policy is exploiting the model"),
-        ([-900, -150, -130], [-1200, -1000, -1100, -1150], "The policy is exploiting the model"),
-        ([100, 300, 500], [20, 90, 320, 480], "agree"),
-        ([500, 300, 400, 500], [20, 30, 320, 390, 500], "agree"),
-        ([20, 30, 40], [20, 400, 500, 500], "underrates"),
-        ([], [20, 30], "no recent"),
-    ],
-)
-def test_the_verdict(dreamed, collected, expected):
-    verdict = analysis.verdict(history(dreamed, collected))
-    assert expected in verdict.text
-    assert verdict.exploiting == ("exploiting" in expected)
-
-
-def test_an_epoch_too_short_for_a_good_episode_is_no_evidence_of_exploiting():
-    rows = history([440, 480, 490], [20, 120, 120], cut=130)
-    assert "agree" in analysis.verdict([*rows, {"mode": "eval", "epoch": 2, "return": 500}]).text
 
 
 def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
@@ -86,14 +57,12 @@ def test_without_held_out_steps_no_error_is_shown(tmp_path):
 
 def test_clipped_dreams_are_compared_with_clipped_returns(tmp_path):
     train_tiny(tmp_path, "SimPLe.reward_clip=0.25")
-    run = Run.read(tmp_path)
+    run = Run.read(tmp_path).evidence
     scored = [row for row in run.rows if "return" in row]
     assert [row["clipped_return"] for row in scored] == [row["return"] / 4 for row in scored]
     assert len(scored) == 4
-    real = analysis.real_returns(run.rows, run.comparable_return)
+    real = real_returns(run.rows, run.comparable_return)
     assert real[1] == scored[-1]["return"] / 4
-    # A run that recorded none has nothing to compare.
-    assert "no recent" in analysis.verdict(history([1, 2], [90, 99]), "clipped_return").text
 
 
 def test_the_page_stands_alone_groups_seeds_and_keeps_names_as_text(finished_run, tmp_path):

@@ -1,0 +1,31 @@
+"""What a value learner reads off the data, so that no task needs settings of its own."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from simple_rl.data.batches import Buffer
+
+TYPICAL_REWARD = 0.1  # Once scaled.
+HORIZONS_IN_AN_EPISODE = 5
+LOWEST_DISCOUNT, HIGHEST_DISCOUNT = 0.95, 0.995
+
+
+class Scales(NamedTuple):
+    reward: Float[Array, ""]  # The factor on rewards.
+    discount: Float[Array, ""]
+    pessimism: Float[Array, ""]
+    low: Float[Array, ""]  # The bounds of any value, by the rewards seen so far.
+    high: Float[Array, ""]
+
+    @classmethod
+    def of(cls, buffer: Buffer, discount: float | None) -> Self:
+        fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
+        fitting = jnp.clip(fitting, LOWEST_DISCOUNT, HIGHEST_DISCOUNT)
+        chosen = fitting if discount is None else jnp.float32(discount)
+        reward = TYPICAL_REWARD / buffer.reward_scale
+        low, high = reward * buffer.reward_range / (1 - chosen)
+        # Where an episode can end, a value that is too high hides the way to that end.
+        pessimism = buffer.has_endings.astype(jnp.float32)
+        return cls(reward, chosen, pessimism, jnp.minimum(low, 0) - 1, jnp.maximum(high, 0) + 1)

@@ -1,0 +1,65 @@
+"""How far a dreamed step deserves to be believed, as measured on held-out real steps.
+
+A step's worth, its reward plus the value of where it leads, has two forecasts: the critics', and
+that of one step of the model. Each is weighted by the inverse of its squared error. So a model
+counts for what it adds to the critics, and its errors only as far as they change a value.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+MEMORY = 0.7  # The weight that earlier measurements keep at each new one.
+TINY = 1e-12
+
+Batch = Float[Array, " batch"]
+
+
+class Trust(NamedTuple):
+    """Decaying sums over the steps that were measured."""
+
+    steps: Float[Array, ""]
+    model_error: Float[Array, ""]
+    critic_error: Float[Array, ""]
+    disagreement: Float[Array, ""]
+
+    def measured(
+        self,
+        real: Batch,
+        model: Batch,
+        critic: Batch,
+        disagreement: Batch,
+        counts: Bool[Array, " batch"],
+    ) -> Self:
+        """An error that all the critics' values share changes no action, so it is left out."""
+        bias = jnp.nan_to_num(jnp.nanmedian(jnp.where(counts, critic - real, jnp.nan)))
+        terms = 1.0, jnp.abs(model - real), jnp.abs(critic - real - bias), disagreement
+        sums = (jnp.where(counts, term, 0).sum() for term in terms)
+        return type(self)(*(MEMORY * old + new for old, new in zip(self, sums, strict=True)))
+
+    def novelty(self, disagreement: Batch) -> Batch:
+        """The members' disagreement on a step, as a multiple of that on the measured ones."""
+        return (disagreement + TINY) / (self.disagreement / jnp.maximum(self.steps, TINY) + TINY)
+
+    def of(self, novelty: Batch) -> Batch:
+        """From 0 to 1, and 0 until something is measured. Half the error grows with novelty."""
+        doubt = self.model_error**2 * (1 + jnp.minimum(novelty, 1e6) ** 2) / 2
+        return self.critic_error**2 / (self.critic_error**2 + doubt + TINY)
+
+
+def trusted_returns(
+    rewards: Float[Array, "steps batch"],
+    discounts: Float[Array, "steps batch"],
+    trusts: Float[Array, "steps batch"],
+    taken: Float[Array, "steps+1 batch"],
+    values: Float[Array, "steps+1 batch"],
+) -> tuple[Float[Array, "steps batch"], Batch]:
+    """A lambda-return whose lambda is each step's trust: targets for the actions that were taken,
+    and the first state's value. `taken` and `values` are the critics' own estimates of those.
+    """
+    value, targets = values[-1], []
+    for step in reversed(range(len(rewards))):
+        targets.append(rewards[step] + discounts[step] * value)
+        value = values[step] + trusts[step] * (targets[-1] - taken[step])
+    return jnp.stack(targets[::-1]), value

@@ -1,0 +1,33 @@
+"""Splits a budget of real steps into epochs."""
+
+from simple_rl.config import reading
+from simple_rl.pipeline.settings import SimPLe
+from simple_rl.process.errors import UsageError
+from simple_rl.storage.counters import Counters
+
+SHORT_EPOCH = 250  # Where episodes go on across epochs, and so a short one costs nothing.
+STEPS, EPOCHS, SIZE = "SimPLe.steps", "SimPLe.n_epochs", "SimPLe.real_steps_per_epoch"
+
+
+def in_epochs(
+    table: reading.Config, settings: SimPLe, before: SimPLe | None, counters: Counters
+) -> dict[str, int | None]:
+    """The bindings that spend `SimPLe.steps`. A run that has begun brings `before` and `counters`.
+
+    The epochs do not depend on the budget, so an extended run equals one that asked for more.
+    """
+    if settings.steps is None:
+        return {}
+    order = list(table.bindings)
+    if EPOCHS in order and order.index(EPOCHS) > order.index(STEPS):
+        return {STEPS: None}
+    if settings.offline:
+        raise UsageError(f"--steps counts real steps, and with {SIZE} = 0 there are none")
+    size = settings.real_steps_per_epoch
+    if SIZE not in order or table.bindings[SIZE].ours:
+        short = SHORT_EPOCH * settings.real_streams if settings.continue_episodes else size
+        size = before.real_steps_per_epoch if before else short
+    collected = "collect" in counters.modes_done
+    taken = counters.real_steps if collected else counters.epoch_began_at.get("collect", 0)
+    epochs = counters.epoch + collected + max(-(-(settings.steps - taken) // size), 0)
+    return {SIZE: size, EPOCHS: epochs}

@@ -1,0 +1,59 @@
+"""Which preset a run gets when none is named."""
+
+from contextlib import closing
+
+from simple_rl.config import reading
+from simple_rl.config.binding import Builder
+from simple_rl.envs import games, images, making, spaces
+from simple_rl.pipeline.settings import KNOWN
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.manifest import Manifest
+
+# Bindings that mean nothing to `general`. A command that has one was written for `base`.
+ONLY_IN_BASE = (
+    *("PPO.", "DQN.", "REINFORCE.", "AWR.", "Dreams.", "Cloning.", "MLPPolicy."),
+    *("Serialized.", "Transformer.", "TransformerPolicy.", "SimPLe.recording"),
+    *("SimPLe.model_free_epochs", "SimPLe.learn_from_real_steps", "SimPLe.final_epoch_decay"),
+    *("SimPLe.policy_from_model", "SimPLe.share_trunk", "Trainer.steps ", "optax.adam."),
+)
+PARTS_OF_GENERAL = {
+    "SimPLe.model": "Ensemble",
+    "SimPLe.policy": "SquashedPolicy",
+    "SimPLe.learner": "SAC",
+}
+
+
+def fitting(asked: reading.Config, env: str | making.Factory | None) -> str:
+    """The games are known by name. Any other env is made for a moment, to see its spaces."""
+    settings: making.Env = Builder(asked, KNOWN).build(reading.Reference("Env", call=True))
+    if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
+        return "atari_cpu"
+    if "MinAtar/" in (settings.id or ""):
+        return "minatar"
+    if settings.id is None and not callable(env):  # The spaces will come with the episodes.
+        source = asked.bindings.get("SimPLe.initial_episodes")
+        run = RunDirectory(str(source.value)) if source else None
+        return (
+            "images"
+            if run and run.begun and "images" in Manifest.read(run).spaces
+            else for_vectors(asked)
+        )
+    with closing(making.maker(settings, env if callable(env) else None)()) as made:
+        parts = [leaf for _, leaf in spaces.leaves(made.observation_space)]
+    return "images" if any(map(images.looks_like_image, parts)) else for_vectors(asked)
+
+
+def for_vectors(asked: reading.Config) -> str:
+    for key, binding in asked.bindings.items():
+        other_part = (
+            key in PARTS_OF_GENERAL
+            and isinstance(binding.value, reading.Reference)
+            and (binding.value.name.rpartition("/")[2] != PARTS_OF_GENERAL[key])
+        )
+        if (
+            other_part
+            or key.startswith("cloning/")
+            or f"{key.rpartition('/')[2]} ".startswith(ONLY_IN_BASE)
+        ):
+            return "base"
+    return "general"

@@ -1,0 +1,83 @@
+"""The policy of soft actor-critic: a Gaussian squashed into the bounds, and classes beside it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from simple_rl.config.kinds import Depth, Width
+from simple_rl.data.batches import History
+from simple_rl.data.replay import Statistics
+from simple_rl.envs.layouts import Layout, Layouts
+from simple_rl.networks import layers
+from simple_rl.networks.layers import MLP, Linear, Normalizer
+from simple_rl.policies.distributions import HALF_LOG_TWO_PI, Noise
+from simple_rl.policies.policy import Decision, Policy, PolicySettings
+
+LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
+
+
+@dataclass(frozen=True)
+class SquashedPolicy(PolicySettings):
+    width: Width = 128
+    depth: Depth = 2
+    frames: Depth = 1
+
+    def create(self, layouts: Layouts, generator: np.random.Generator) -> "SquashedActor":
+        widths = [layers.history_width(layouts, self.frames), *[self.width] * self.depth]
+        outputs = layouts.action.reals + layouts.action.features
+        return SquashedActor(
+            normalizer=Normalizer.identity(layouts.observation.reals),
+            body=MLP.create(generator, widths, layers.normalized_relu),
+            head=Linear.create(generator, self.width, outputs, gain=0.01),
+            layouts=layouts,
+            layout=layouts.action,
+            frames=self.frames,
+        )
+
+
+class Soft(NamedTuple):
+    """The details of its decision."""
+
+    inputs: Float[Array, "batch inputs"]  # The normalised history, which the critics read too.
+    chances: Float[Array, "batch classes"]  # Of each class of each discrete entry.
+    # Of the real entries, as estimated by the action drawn, and of the discrete ones.
+    entropies: Float[Array, "batch 2"]
+
+
+class SquashedActor(Policy):
+    normalizer: Normalizer
+    body: MLP
+    head: Linear
+    layouts: Layouts = eqx.field(static=True)
+    frames: int = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
+
+    def inputs(self, history: History) -> Float[Array, "batch inputs"]:
+        return layers.history_features(self.layouts, history, self.normalizer)
+
+    def decide(self, history: History, noise: Noise) -> Decision:
+        inputs, reals = self.inputs(history), self.layout.reals
+        mean, spread, flat = jnp.split(self.head(self.body(inputs)), [reals, 2 * reals], axis=-1)
+        span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
+        log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1.2)
+        wide = mean + jnp.exp(log_deviation) * noise.normal
+        log_slope = 2 * (float(np.log(2)) - wide - jax.nn.softplus(-2 * wide))  # Of tanh.
+        surprise = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
+
+        logits = layers.by_entry(self.layout, flat)
+        logs, classes = jax.nn.log_softmax(logits), jnp.argmax(logits + noise.gumbel, axis=-1)
+        exists = np.arange(logits.shape[-1]) < np.array(self.layout.classes, int)[:, None]
+        logs = logs[:, *np.nonzero(exists)]
+        entropies = jnp.stack([surprise.sum(-1), -(jnp.exp(logs) * logs).sum(-1)], axis=-1)
+        action = jnp.concatenate([jnp.tanh(wide), classes.astype(wide.dtype)], axis=-1)
+        return Decision(action, Soft(inputs, jnp.exp(logs), entropies))
+
+    def adapted(self, statistics: Statistics, trained: bool) -> Self:
+        """The critics share its inputs, so all follow a moving normaliser by learning."""
+        return dataclasses.replace(self, normalizer=Normalizer.of(statistics.observations))

@@ -1,4 +1,4 @@
-"""Makes the runs of `runs/`. Run under a release, with `examples/` on the PYTHONPATH.
+"""Makes the runs of `archives/`. Run under a release, with `examples/` on the PYTHONPATH.
 
 python tests/released/make_runs.py FOLDER
 

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
     def unpack(name):
-        with tarfile.open(HERE / "runs" / f"{name}.tar.xz") as archive:
+        with tarfile.open(HERE / "archives" / f"{name}.tar.xz") as archive:
             archive.extractall(filter="data")
 
     monkeypatch.chdir(tmp_path)

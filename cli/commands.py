@@ -38,6 +38,11 @@ def env_option(required: bool = False) -> Callable[[Command], Command]:
     return click.option("--env", metavar="ID", required=required, help=help)
 
 
+def log_option(required: bool = False) -> Callable[[Command], Command]:
+    help = "A plant's log: CSV and its relatives, a workbook, or Parquet. Repeatable."
+    return click.option("--log", type=PATH, multiple=True, required=required, help=help)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="simple-rl-jax")
 def program() -> None:
@@ -51,6 +56,7 @@ def program() -> None:
 @config_option
 @set_option
 @env_option()
+@log_option()
 @seed_option
 @click.option("--steps", type=COUNT, help="The budget of real steps. A larger one extends the run.")
 @click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
@@ -135,6 +141,31 @@ def dream(**options: Any) -> None:
 
     write_dream(**options)
     click.echo(options["output"])
+
+
+@program.command()
+@click.argument("run", type=PATH)
+@log_option(required=True)
+@click.option("--warm-up", type=COUNT, default=20, show_default=True, help="Rows to read whole.")
+@click.option("--output", type=PATH, help="A .csv or a .png file.")
+@click.option(
+    "--set", "bindings", multiple=True, metavar="'Log.decimal=...'", help="How to read it."
+)
+@json_option
+def simulate(as_json: bool, **options: Any) -> None:
+    """Run a log's model free on the actions of a log."""
+    from simple_rl.report import simulation
+
+    scores = simulation.simulate(**options)
+    if as_json:
+        click.echo(json.dumps(scores))
+        return
+    for name, rows in scores["rows"].items():
+        error, share = scores["rmse"][name], scores["coverage"][name]
+        found = (
+            rows and f"error {error:.4g} over {rows} rows, {share:.0%} of them inside the 90% band"
+        )
+        click.echo(f"{name}: {found or 'no readings to compare with'}")
 
 
 @program.command()

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from simple_rl.pipeline.prediction import load_model
     from simple_rl.pipeline.training import train
     from simple_rl.pipeline.world_env import load_world
     from simple_rl.policies.saved import load_policy
@@ -20,6 +21,7 @@ __all__ = [
     "Interrupted",
     "Restarter",
     "UsageError",
+    "load_model",
     "load_policy",
     "load_world",
     "train",
@@ -31,6 +33,7 @@ _MODULES = {
     "Interrupted": "process.errors",
     "Restarter": "storage.restarter",
     "UsageError": "process.errors",
+    "load_model": "pipeline.prediction",
     "load_policy": "policies.saved",
     "load_world": "pipeline.world_env",
     "train": "pipeline.training",

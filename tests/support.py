@@ -79,7 +79,7 @@ def crash_sites(monkeypatch, run, *bindings, **options):
 
 def rows(run, mode=None):
     found = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    return [row for row in found if mode in (None, row["mode"])]
+    return [row for row in found if mode in (None, row.get("mode"))]
 
 
 def episodes(run):

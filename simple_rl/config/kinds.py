@@ -93,4 +93,7 @@ def describe(kind: Any) -> str:
         type(None): "None",
         collections.abc.Callable: "a function, written @name",
     }
-    return words.get(origin or kind) or f"a {(origin or kind).__name__}, written @Name()"
+    name = (origin or kind).__name__
+    return (
+        words.get(origin or kind) or f"{'an' if name[0] in 'AEIO' else 'a'} {name}, written @Name()"
+    )

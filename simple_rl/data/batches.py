@@ -105,28 +105,39 @@ class Table(NamedTuple):
     age: Int[Array, " capacity"]
     remaining: Int[Array, " capacity"]  # Steps until the episode ends.
     held_out: Bool[Array, " capacity"]
+    # Where a log has bad readings. `observations` holds the last good one, as a controller would.
+    missing: Bool[Array, "capacity size"] | None = None
 
-    def observed(self, rows: Int[Array, "*batch"]) -> Observations:
-        return jax.tree.map(lambda x: x[rows], self.observations)
+    def observed(self, rows: Int[Array, "*batch"], masked: bool = False) -> Observations:
+        """With `masked`, here and below, what is not known is NaN."""
+        seen = jax.tree.map(lambda x: x[rows], self.observations)
+        return (
+            jnp.where(self.missing[rows], jnp.nan, seen)
+            if masked and self.missing is not None
+            else seen
+        )
 
-    def history(self, rows: Int[Array, " batch"], frames: int) -> History:
+    def history(self, rows: Int[Array, " batch"], frames: int, masked: bool = False) -> History:
         back = jnp.arange(frames - 1, -1, -1)[None]
         age = self.age[rows][:, None]
         last = (rows + self.remaining[rows])[:, None]
+        actions = self.actions[jnp.where(back <= age, rows[:, None] - back, last)[:, :-1]]
         return History(
-            self.observed(rows[:, None] - jnp.minimum(back, age)),
-            self.actions[jnp.where(back <= age, rows[:, None] - back, last)[:, :-1]],
+            self.observed(rows[:, None] - jnp.minimum(back, age), masked),
+            jnp.where((back <= age)[:, :-1, None], actions, jnp.nan) if masked else actions,
         )
 
-    def batch(self, rows: Int[Array, " batch"], frames: int, steps: int = 1) -> Batch:
+    def batch(
+        self, rows: Int[Array, " batch"], frames: int, steps: int = 1, masked: bool = False
+    ) -> Batch:
         ahead = jnp.arange(steps)[None]
         back = jnp.arange(frames - 1, 0, -1)[None]
         remaining, side = self.remaining[rows][:, None], self.held_out[rows][:, None]
         at = rows[:, None] + jnp.minimum(ahead, remaining - 1)
         return Batch(
-            history=self.history(rows, frames),
+            history=self.history(rows, frames, masked),
             actions=self.actions[at],
-            observations=self.observed(at + 1),
+            observations=self.observed(at + 1, masked),
             rewards=self.rewards[at],
             terminated=self.terminated[at],
             mask=(ahead < remaining) & (self.held_out[at] == side),
@@ -158,7 +169,8 @@ class Windows:
     size: int
     frames: int
     steps: int = 1
+    masked: bool = False
 
     def __call__(self, buffer: Buffer, key: PRNGKeyArray, step: Int[Array, ""]) -> Batch:
         rows = getattr(buffer, self.pool).draw(key, self.size)
-        return buffer.table.batch(rows, self.frames, self.steps)
+        return buffer.table.batch(rows, self.frames, self.steps, self.masked)

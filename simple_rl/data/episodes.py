@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simple_rl.envs.playing import Step
 from simple_rl.storage import files
@@ -13,6 +14,7 @@ from simple_rl.storage.archive import Archive, Arrays
 from simple_rl.storage.shards import Shard, encode
 
 INITIAL = -1  # The epoch of episodes that came from elsewhere.
+BUNDLED_VERSION = 2
 
 
 class Episode(NamedTuple):
@@ -41,6 +43,42 @@ class Episode(NamedTuple):
         return cls(arrays, steps[-1].terminated, steps[-1].truncated)
 
 
+class Bundle(NamedTuple):
+    """Episodes end to end in one set of arrays, so that short ones cost no more than long ones."""
+
+    arrays: Arrays
+    lengths: NDArray[np.int64]
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+
+    @property
+    def steps(self) -> int:
+        return len(self.arrays["rewards"])
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> "Bundle":
+        arrays = episodes[0].arrays
+        if len(episodes) > 1:
+            arrays = {name: np.concatenate([x.arrays[name] for x in episodes]) for name in arrays}
+        columns = zip(*((x.steps, x.terminated, x.truncated) for x in episodes), strict=True)
+        return cls(arrays, *map(np.array, columns))
+
+    def positions(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each step's episode, which is how far on its observation lies, and its number there."""
+        episodes = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return episodes, np.arange(self.steps) - (np.cumsum(self.lengths) - self.lengths)[episodes]
+
+    def split(self) -> Iterator[Episode]:
+        for number, end in enumerate(np.cumsum(self.lengths)):
+            first = end - self.lengths[number]
+            steps, seen = slice(first, end), slice(first + number, end + number + 1)
+            arrays = {
+                name: array[seen if name.startswith("observations") else steps]
+                for name, array in self.arrays.items()
+            }
+            yield Episode(arrays, bool(self.terminated[number]), bool(self.truncated[number]))
+
+
 class Place(NamedTuple):
     """Sorts episodes the same way, whichever was finished first."""
 
@@ -58,6 +96,7 @@ class Entry:
     total_reward: float = 0.0
     ended: bool = False
     continues: bool = False
+    bundled: bool = False
 
 
 class EpisodeStore:
@@ -86,11 +125,11 @@ class EpisodeStore:
         record = _record(place, episode)
         self._note(shard.append(record), record)
 
-    def add_initial(self, episodes: Iterable[Episode]) -> None:
+    def add_initial(self, bundles: Iterable[Bundle]) -> None:
         """All or none, so that a run never starts from a part of its data."""
-        records = (_record(Place(INITIAL, 0, i), episode) for i, episode in enumerate(episodes))
+        records = (_bundled(Place(INITIAL, 0, i), bundle) for i, bundle in enumerate(bundles))
         name = _shard_name(Place(INITIAL, 0, 0))
-        content = b"".join(encode("episode", record) for record in records)
+        content = b"".join(encode("episode", record, BUNDLED_VERSION) for record in records)
         files.write_atomically(self._folder / name, content)
         self._open(name)
 
@@ -100,14 +139,23 @@ class EpisodeStore:
     def steps(self, epoch: int) -> int:
         return sum(entry.steps for entry in self.entries(epoch).values())
 
+    def records(self, epoch: int | None = None) -> Iterator[Episode | Bundle]:
+        """Those of one epoch, as far as they lie in it. Or else all, with each episode whole."""
+        places = [
+            x for each in (self.epochs if epoch is None else [epoch]) for x in self.entries(each)
+        ]
+        continued = {self._before(place) for place in places if epoch is None}
+        for place in places:
+            if (entry := self._epochs[place.epoch][place]).bundled:
+                arrays = self._shards[_shard_name(place)].read(entry.offsets[0]).arrays
+                ends = [arrays.pop(name) for name in Bundle._fields[1:]]
+                yield Bundle(arrays, *ends)
+            elif place not in continued:
+                yield self.whole(place) if epoch is None else self._read([place])
+
     def episodes(self, epoch: int | None = None) -> Iterator[Episode]:
-        """Those of one epoch, as far as they lie in it. Or else all, each one whole."""
-        if epoch is not None:
-            yield from (self._read([place]) for place in self.entries(epoch))
-            return
-        places = [place for each in self.epochs for place in self.entries(each)]
-        continued = {self._before(place) for place in places}
-        yield from (self.whole(place) for place in places if place not in continued)
+        for record in self.records(epoch):
+            yield from record.split() if isinstance(record, Bundle) else [record]
 
     def pieces(self, place: Place) -> dict[Place, Entry]:
         """Of the episode that lies at this place, from its beginning up to there."""
@@ -155,7 +203,8 @@ class EpisodeStore:
         entry.continues |= record.notes.get("continues", False)
         entry.steps += len(record.arrays["rewards"])
         entry.total_reward += float(record.arrays["rewards"].sum())
-        entry.ended = record.notes["terminated"] or record.notes["truncated"]
+        entry.bundled = "lengths" in record.arrays
+        entry.ended = entry.bundled or record.notes["terminated"] or record.notes["truncated"]
 
 
 def _shard_name(place: Place) -> str:
@@ -165,6 +214,11 @@ def _shard_name(place: Place) -> str:
 def _record(place: Place, episode: Episode) -> Archive:
     notes = {"place": place, "terminated": episode.terminated, "truncated": episode.truncated}
     return Archive(episode.arrays, notes | ({"continues": True} if episode.continues else {}))
+
+
+def _bundled(place: Place, bundle: Bundle) -> Archive:
+    ends = {name: getattr(bundle, name) for name in Bundle._fields[1:]}
+    return Archive(bundle.arrays | ends, {"place": place})
 
 
 def _join(pieces: list[Archive]) -> Episode:

@@ -1,88 +1,174 @@
-"""Episodes that were recorded elsewhere: by a run, in an `.npz` file, or by Minari."""
+"""Episodes that were recorded elsewhere: by a run, in an `.npz` or HDF5 file, or by Minari."""
 
-import itertools
+import logging
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
+from numpy.typing import NDArray
 
-from simple_rl.data.episodes import Episode, EpisodeStore
+from simple_rl.data.episodes import Bundle, Episode, EpisodeStore
+from simple_rl.envs import images, spaces
 from simple_rl.envs.codec import Codecs, Field
 from simple_rl.process.errors import UsageError, missing_extra, suggestion
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.status import read_counters
 
+log = logging.getLogger(__name__)
 REWARDS = Field("rewards", (), Box(-np.inf, np.inf, (), np.float64))
 ENDS = [Field(name, (), MultiBinary(())) for name in ("terminations", "truncations")]
+D4RL = {"terminations": "terminals", "truncations": "timeouts"}
+HDF5 = (".h5", ".hdf5", ".hdf")
+TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet")
+BUNDLE_BYTES = 16_000_000
 
 
-def read_episodes(source: str, codecs: Codecs) -> list[Episode]:
+def read_episodes(source: str, codecs: Codecs) -> list[Bundle]:
     """All of the source's episodes, checked against the env's spaces."""
     path = Path(source).expanduser()
     try:
         if path.is_dir():
-            found = _from_run(RunDirectory.existing(path))
-        elif path.suffix.lower() == ".npz" or path.exists():
-            found = _from_npz(path, codecs)
+            found = list(_bundled(_from_run(RunDirectory.existing(path)), codecs))
+        elif path.suffix.lower() in TABLES:
+            raise ValueError(
+                "it is a table. Give it with --log, and name its columns in Log.actions and "
+                "Log.measured"
+            )
+        elif path.suffix.lower() in (".npz", *HDF5) or path.exists():
+            with _arrays_in(path) as arrays:
+                found = [_from_steps(arrays, codecs)]
         else:
-            found = _from_minari(source, codecs)
-        episodes = [_checked(episode, codecs) for episode in found if episode.steps]
+            found = list(_bundled(_from_minari(source, codecs), codecs))
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use the episodes of {source}: {error}") from error
-    if not episodes:
+    if not any(each.steps for each in found):
         raise UsageError(f"{source} holds no episodes")
-    return episodes
+    return found
 
 
-def _checked(episode: Episode, codecs: Codecs) -> Episode:
-    steps = episode.steps
-    arrays = _take(episode.arrays, codecs.observation.fields, steps + 1)
-    arrays |= _take(episode.arrays, [*codecs.action.fields, REWARDS], steps)
-    return episode._replace(arrays=arrays, stream=0)
+def _bundled(records: Iterable[Episode | Bundle], codecs: Codecs) -> Iterator[Bundle]:
+    def checked(bundle: Bundle) -> Bundle:
+        arrays = _take(bundle.arrays, codecs.observation.fields, bundle.steps + len(bundle.lengths))
+        arrays |= _take(bundle.arrays, [*codecs.action.fields, REWARDS], bundle.steps)
+        return bundle._replace(arrays=arrays)
+
+    waiting, size = [], 0
+    for record in records:
+        if isinstance(record, Bundle):
+            yield checked(record)
+        elif record.steps:
+            waiting.append(record)
+            size += sum(array.nbytes for array in record.arrays.values())
+        if size > BUNDLE_BYTES:
+            yield checked(Bundle.of(waiting))
+            waiting, size = [], 0
+    if waiting:
+        yield checked(Bundle.of(waiting))
 
 
-def _take(arrays: Arrays, fields: list[Field], steps: int, prefix: str = "") -> Arrays:
+def _take(arrays: Mapping[str, Any], fields: list[Field], steps: int, prefix: str = "") -> Arrays:
     taken = {}
     for field in fields:
-        name = prefix + field.name
+        name, shape = prefix + field.name, (steps, *field.shape)
+        name = D4RL[name] if name not in arrays and D4RL.get(name, "") in arrays else name
         if name not in arrays:
             raise ValueError(
-                f"{name} is missing, with shape {(steps, *field.shape)}; there are "
-                + ", ".join(f"{other} {array.shape}" for other, array in arrays.items())
+                f"{name} is missing, with shape {shape}; there are {', '.join(arrays)}"
             )
         try:
-            taken[field.name] = field.check(arrays[name], (steps,))
+            array = np.asarray(arrays[name])
+            # An axis of one, more or fewer, changes no meaning.
+            alike = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+            taken[field.name] = field.check(array.reshape(shape) if alike else array, (steps,))
         except ValueError as error:
-            raise ValueError(f"{prefix}{error}") from error
+            raise ValueError(
+                name + str(error).removeprefix(field.name)
+                if str(error).startswith(field.name)
+                else f"{name}: {error}"
+            ) from error
     return taken
 
 
-def _from_run(directory: RunDirectory) -> Iterator[Episode]:
-    return EpisodeStore(directory.episodes, read_counters(directory).episode_sizes).episodes()
+def _from_run(directory: RunDirectory) -> Iterator[Episode | Bundle]:
+    return EpisodeStore(directory.episodes, read_counters(directory).episode_sizes).records()
 
 
-def _from_npz(path: Path, codecs: Codecs) -> Iterator[Episode]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
-        arrays = dict(content)
-    steps = len(np.atleast_1d(arrays.get("rewards", arrays.get("actions", []))))
+@contextmanager
+def _arrays_in(path: Path) -> Iterator[Mapping[str, Any]]:
+    """An array is read only when it is asked for, so one that is not needed may hold anything."""
+    if path.suffix.lower() not in HDF5:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is no .npz file. HDF5 needs the suffix .h5, and a table --log")
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
+                yield content
+        return
+    try:
+        import h5py
+    except ImportError as error:
+        raise missing_extra("an HDF5 file", "minari") from error
+    with h5py.File(path, "r") as file:
+        found: dict[str, Any] = {}
+        file.visititems(lambda name, x: found.update({name: x} if hasattr(x, "shape") else {}))
+        yield found
+
+
+def _from_steps(arrays: Mapping[str, Any], codecs: Codecs) -> Bundle:
+    seen = codecs.observation.fields
+    voters = [seen[0].name, f"next_{seen[0].name}", codecs.action.fields[0].name, "rewards"]
+    lengths = Counter(_length(arrays, name) for name in voters if name in arrays)
+    steps = max(lengths, key=lengths.__getitem__, default=0)
     taken = _take(arrays, [REWARDS, *codecs.action.fields], steps)
-    before = _take(arrays, codecs.observation.fields, steps)
-    after = _take(arrays, codecs.observation.fields, steps, prefix="next_")
+    before, after = _take(arrays, seen, steps), _take(arrays, seen, steps, prefix="next_")
     terminated, truncated = (ends != 0 for ends in _take(arrays, ENDS, steps).values())
     # A gap in the log ends an episode too, so that no sample spans it.
     last = terminated | truncated
+    gaps = np.zeros_like(last[1:])
     for name in before:
-        last[:-1] |= (before[name][1:] != after[name][:-1]).any(tuple(range(1, before[name].ndim)))
+        gaps |= (before[name][1:] != after[name][:-1]).any(tuple(range(1, before[name].ndim)))
+    _check_gaps(gaps[~last[:-1]], before, after, ~last[:-1])
+    last[:-1] |= gaps
     last[-1:] = True
-    for start, end in itertools.pairwise([0, *(np.flatnonzero(last) + 1)]):
-        episode = {name: values[start:end] for name, values in taken.items()}
-        for name in before:
-            episode[name] = np.concatenate([before[name][start:end], after[name][end - 1 : end]])
-        yield Episode(episode, bool(terminated[end - 1]), bool(truncated[end - 1]))
+    ends = np.flatnonzero(last)
+    taken |= {name: np.insert(before[name], ends + 1, after[name][ends], axis=0) for name in before}
+    return Bundle(taken, np.diff(ends, prepend=-1), terminated[ends], truncated[ends])
+
+
+def _length(arrays: Mapping[str, Any], name: str) -> int:
+    try:
+        return int((*arrays[name].shape, 0)[0])
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
+
+
+def _check_gaps(
+    gaps: NDArray[np.bool_], before: Arrays, after: Arrays, going: NDArray[np.bool_]
+) -> None:
+    if gaps.sum() <= max(len(gaps) / 2, 2):
+        return
+    if all((before[name] == after[name]).all() for name in before):
+        raise ValueError(
+            "next_observations equals observations, so no action would seem to do anything; it "
+            "must hold what was observed after each action"
+        )
+    pairs = [(before[name][1:][going], after[name][:-1][going]) for name in before]
+    if all(np.isclose(x, y, rtol=0.01, atol=1e-3 * np.abs(x).max()).mean() > 0.9 for x, y in pairs):
+        raise ValueError(
+            "next_observations is a rounded copy of the following row's observations, so each row "
+            "would be an episode of its own; save both in the same precision"
+        )
+    log.warning(
+        "in %d of %d rows, next_observations is not the following row's observations, so an "
+        "episode ends there. If the rows were shuffled, give them in the order of time",
+        *(gaps.sum(), len(gaps)),
+    )
 
 
 def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
@@ -95,13 +181,37 @@ def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
     if not (folder / "metadata.json").is_file():
         near = suggestion(name, map(str, Path(name).parent.glob("*")))
         raise UsageError(f"{name} is no folder, file or local Minari data set{near}")
-    if not {"observation_space", "action_space"} <= set(MinariStorage.read_raw_metadata(folder)):
+    metadata = MinariStorage.read_raw_metadata(folder)
+    if not {"observation_space", "action_space"} <= set(metadata):
         # Minari would find them by making the env that the file names.
         raise ValueError("the data set does not state its spaces")
-    storage = MinariStorage.read(folder)
+    try:
+        storage = MinariStorage.read(folder)
+    except ImportError as error:
+        kind = metadata["data_format"]
+        raise missing_extra(
+            f"Minari's {kind} format", "minari" if kind == "hdf5" else "arrow"
+        ) from error
+    for codec, theirs in zip(
+        codecs, (storage.observation_space, storage.action_space), strict=True
+    ):
+        if _outline(codec.space) != _outline(theirs):
+            raise ValueError(
+                f"it was recorded in the space {theirs}, and the env's is {codec.space}"
+            )
+    pictured = any(images.looks_like_image(x) for _, x in spaces.leaves(storage.observation_space))
+    if pictured and storage.jpeg_encoding:
+        log.warning("%s keeps its images as JPEG, so they differ a little from the env's own", name)
     for each in storage.get_episodes(range(storage.total_episodes)):
         steps = len(each["rewards"])
         arrays = codecs.observation.split(each["observations"], (steps + 1,))
         arrays |= codecs.action.split(each["actions"], (steps,))
         arrays["rewards"] = np.asarray(each["rewards"])
         yield Episode(arrays, any(each["terminations"][-1:]), any(each["truncations"][-1:]))
+
+
+def _outline(space: spaces.Space) -> list[Any]:
+    """A data set may hold the env's values in another type, or within other bounds."""
+    keys = ("shape", "n", "nvec", "start")
+    records = [(path, spaces.to_json(leaf)) for path, leaf in spaces.leaves(space)]
+    return [(path, [record.get(key) for key in keys]) for path, record in records]

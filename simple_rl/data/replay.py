@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from simple_rl.config.kinds import Range, Size
 from simple_rl.data.batches import Buffer, Pool, Table
-from simple_rl.data.episodes import Episode
+from simple_rl.data.episodes import Bundle, Episode
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.layouts import VECTOR
 from simple_rl.process.errors import check_memory
 
 EARLY_ROWS = 2000
+MOST_MEASURED = 200_000  # Steps of a log, from which its statistics are taken.
+LONGEST_BLOCK = 400
 USUAL_LENGTH = 500  # Episodes that terminate, under no time limit, may well grow this long.
 
 
@@ -25,10 +27,14 @@ class HeldOut:
     """Whole blocks of steps are held out by their position alone, so none ever changes sides."""
 
     share: Annotated[float, Range(0, 0.5)] = 0.125
-    block: Size = 8
+    block: Size | None = 8  # None gives a log a few long stretches.
+
+    def fitted(self, initial_steps: int) -> "HeldOut":
+        fitting = min(max(int(initial_steps * self.share / 2), 8), LONGEST_BLOCK)
+        return HeldOut(self.share, self.block or fitting)
 
     def covers(self, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
-        block = steps // self.block
+        block = steps // (self.block or 1)
         return np.asarray(np.floor((block + 1) * self.share) > np.floor(block * self.share))
 
 
@@ -43,8 +49,17 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Summary":
         values = values.astype(np.float64)
-        low, high = values.min(0), values.max(0)
-        return cls(values.mean(0), np.where(low < high, values.std(0), 0), low, high)
+        known: Any = ~np.isnan(values)
+        if known.all():
+            known = True
+        else:  # A column with no reading at all counts as zeros.
+            values, known = np.nan_to_num(values), known | ~known.any(0)
+        low, high = (
+            values.min(0, initial=np.inf, where=known),
+            values.max(0, initial=-np.inf, where=known),
+        )
+        deviation = np.where(low < high, values.std(0, where=known), 0)
+        return cls(values.mean(0, where=known), deviation, low, high)
 
 
 class Statistics(NamedTuple):
@@ -55,6 +70,7 @@ class Statistics(NamedTuple):
     rewards: Summary
     # For images: a sample of the earliest frames, which therefore soon stops changing.
     frames: NDArray[Any] = np.zeros(0)
+    actions: Summary | None = None
 
 
 # An episode to copies of stretches of it, each with the step at which it begins.
@@ -71,11 +87,13 @@ class Replay:
         reward_clip: float | None = None,
         recency: float = 0.0,
         time_limit: int | None = None,
+        bad_readings: Literal["none", "masked", "avoided"] = "none",
     ) -> None:
         """Makes room for `steps` steps. An episode takes a row more than it has steps."""
         self._codecs, self._held_out, self._initial_share = codecs, held_out, initial_share
         self.rows = self.steps = self._initial_rows = 0
         self._reward_clip, self._recency, self._time_limit = reward_clip, recency, time_limit
+        self._bad_readings = bad_readings  # A model that cannot mask them avoids their steps.
         self._last_rows: dict[int, int] = {}  # Of each stream's latest episode.
         # Vectors get the most that they could need, as a power of two, so that runs of about the
         # same length share compiled code. Frames are dear, and get more room only if they must.
@@ -84,34 +102,50 @@ class Replay:
         self._table = self._empty(capacity, steps)
 
     def extend(
-        self, episodes: Iterable[Episode], initial: bool = False, relabel: Relabel | None = None
+        self,
+        records: Iterable[Episode | Bundle],
+        initial: bool = False,
+        relabel: Relabel | None = None,
     ) -> None:
         """What `relabel` makes of an episode is held out where the steps that it copies are."""
-        for episode in episodes:
-            held_out = self._held_out.covers(self.steps + np.arange(episode.steps))
-            age = self._reopen(episode.stream, episode.steps) if episode.continues else 0
-            self._append(episode, held_out, age)
-            self._last_rows[episode.stream], self.steps = self.rows - 1, self.steps + episode.steps
-            for first, copy in relabel(episode) if relabel else ():
-                self._append(copy, held_out[first : first + copy.steps])
+        for record in records:
+            if isinstance(record, Bundle) and relabel:
+                self.extend(record.split(), relabel=relabel)
+                continue
+            held_out = self._held_out.covers(self.steps + np.arange(record.steps))
+            self.steps += record.steps
+            if isinstance(record, Bundle):
+                self._append(record, held_out)
+                continue
+            age = self._reopen(record.stream, record.steps) if record.continues else 0
+            self._append(Bundle.of([record]), held_out, age)
+            self._last_rows[record.stream] = self.rows - 1
+            for first, copy in relabel(record) if relabel else ():
+                self._append(Bundle.of([copy]), held_out[first : first + copy.steps])
         if initial:
             self._initial_rows = self.rows
 
-    def _append(self, episode: Episode, held_out: NDArray[np.bool_], age: int = 0) -> None:
-        self._make_room(self.rows + episode.steps + 1)
+    def _append(self, bundle: Bundle, held_out: NDArray[np.bool_], age: int = 0) -> None:
+        (episodes, ages), lengths = bundle.positions(), bundle.lengths
+        first, steps = self.rows, self.rows + np.arange(bundle.steps) + episodes
+        lasts = first + np.cumsum(lengths + 1) - 1
+        self._make_room(end := int(lasts[-1]) + 1)
+        seen = self._codecs.observation.encode(bundle.arrays)
+        if self._table.missing is not None:
+            self._table.missing[first:end] = np.isnan(seen)
+            for column in seen.T:
+                column[:] = filled(column)
         table, limit = self._table, self._reward_clip or np.inf
-        first, last = self.rows, self.rows + episode.steps
-        seen = self._codecs.observation.encode(episode.arrays)
         for column, values in zip(*map(jax.tree.leaves, (table.observations, seen)), strict=True):
-            column[first : last + 1] = values
-        table.actions[first:last] = self._codecs.action.encode(episode.arrays)
-        table.actions[last] = self._codecs.action.layout.blank
-        table.rewards[first:last] = np.clip(episode.arrays["rewards"], -limit, limit)
-        table.terminated[last - 1] = episode.terminated
-        table.age[first : last + 1] = age + np.arange(episode.steps + 1)
-        table.remaining[first:last] = np.arange(episode.steps, 0, -1)
-        table.held_out[first:last] = held_out
-        self.rows = last + 1
+            column[first:end] = values
+        table.actions[steps] = self._codecs.action.encode(bundle.arrays)
+        table.actions[lasts] = self._codecs.action.layout.blank
+        table.rewards[steps] = np.clip(bundle.arrays["rewards"], -limit, limit)
+        table.terminated[lasts - 1] = bundle.terminated
+        table.age[steps], table.age[lasts] = age + ages, age + lengths
+        table.remaining[steps] = lengths[episodes] - ages
+        table.held_out[steps] = held_out
+        self.rows = end
 
     def _reopen(self, stream: int, more: int) -> int:
         """Moves the stream's latest episode to the table's end, to go on there. Gives its age."""
@@ -142,6 +176,9 @@ class Replay:
             age=_aligned_zeros((capacity,), np.int32),
             remaining=_aligned_zeros((capacity,), np.int32),
             held_out=_aligned_zeros((capacity,), bool),
+            missing=None
+            if self._bad_readings == "none"
+            else _aligned_zeros((capacity, observation.size), bool),
         )
 
     def _make_room(self, rows: int) -> None:
@@ -158,10 +195,13 @@ class Replay:
         scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
         has_endings = table.terminated.any()
         length = self._time_limit or max(self.longest_episode, USUAL_LENGTH * has_endings, 1)
+        usable = is_step
+        if self._bad_readings == "avoided":
+            usable = is_step & ~np.roll(table.missing.any(1), -1) & ~table.missing.any(1)
         return Buffer(
             table,
-            training=self._pool(is_step & ~table.held_out),
-            held_out=self._pool(is_step & table.held_out),
+            training=self._pool(usable & ~table.held_out),
+            held_out=self._pool(usable & table.held_out),
             beginnings=self._pool(is_step & (table.age == 0)),
             steps=self._pool(is_step, evenly=True),
             reward_scale=scale,
@@ -186,11 +226,17 @@ class Replay:
         touched = np.union1d(rows, rows + 1)
         flat = table.observations[VECTOR] if layout.mixed else table.observations
         reals = flat.reshape(len(flat), -1)[:, : layout.reals]
+        frames = table.observed(touched[:EARLY_ROWS:7])
+        if table.missing is not None:
+            rows = rows[:: len(rows) // MOST_MEASURED + 1]
+            touched = np.union1d(rows, rows + 1)
+            reals = np.where(table.missing[: self.rows], np.float32("nan"), reals[: self.rows])
         return Statistics(
             observations=Summary.of(reals[touched]),
             changes=Summary.of(reals[rows + 1] - reals[rows]),
             rewards=Summary.of(table.rewards[rows, None]),
-            frames=table.observed(touched[:EARLY_ROWS:7]),
+            frames=frames,
+            actions=Summary.of(table.actions[rows, : self._codecs.action.layout.reals]),
         )
 
     def _pool(self, chosen: NDArray[np.bool_], evenly: bool = False) -> Pool:
@@ -208,6 +254,13 @@ class Replay:
             *np.array([share, 0 if evenly else self._recency], np.float32),
         )
         return Pool(*pool)
+
+
+def filled(values: NDArray[Any]) -> NDArray[Any]:
+    """Each NaN takes the last number before it, or else the first after it."""
+    known = ~np.isnan(values)
+    latest = np.maximum.accumulate(np.where(known, np.arange(len(values)), known.argmax()))
+    return np.asarray(values[latest])
 
 
 def _floats(values: Any) -> Any:

@@ -15,6 +15,7 @@ from simple_rl.envs.layouts import VECTOR, Layout, Layouts, Part
 from simple_rl.process.errors import UsageError, suggestion
 from simple_rl.storage.archive import Arrays
 
+MARKS = ("given", "setpoints")  # Of a layout. The spaces do not say them.
 MAX_FEATURES = 50_000
 LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this means "unbounded".
 
@@ -54,22 +55,26 @@ class Field:
                 f"{self.name} has shape {array.shape}, "
                 f"but the space {self.space} needs {(*leading, *self.shape)}"
             )
-        if array.dtype.kind == "f" and not (np.abs(array) < np.float64(LARGEST)).all():
-            worst = array[~(np.abs(array) < np.float64(LARGEST))][0]
-            raise ValueError(
-                f"{self.name} holds {worst}; values must be finite and below {LARGEST}"
+
+        def refuse(wrong: NDArray[np.bool_], why: str) -> None:
+            if wrong.any():
+                row = f" in row {np.argwhere(wrong)[0, 0]}" if leading else ""
+                raise ValueError(f"{self.name} holds {array[wrong][0]}{row}{why}")
+
+        if array.dtype.kind == "f":
+            refuse(
+                ~(np.abs(array) < np.float64(LARGEST)),
+                f"; values must be finite and below {LARGEST}",
             )
         copy = array.astype(self.dtype)
-        if self.whole and (copy != array).any():
-            raise ValueError(
-                f"{self.name} holds {array[copy != array][0]}, which is no {self.dtype}"
-            )
+        if self.whole:
+            refuse(copy != array, f", which is no {self.dtype}")
         if self.discrete or self.name.startswith("actions"):
             # Logs kept in another precision may miss a bound by a rounding error.
             slack = 0 if self.whole else 1e-6 * (self.scale + np.abs(self.offset))
             outside = (copy < self.low - slack) | (copy > self.high + slack)
             if outside.any():
-                raise ValueError(f"{self.name} holds {copy[outside][0]}, outside {self.space}")
+                refuse(outside, f", outside {self.space}")
         return copy
 
     def encode(self, values: NDArray[Any]) -> NDArray[np.float32]:
@@ -173,6 +178,7 @@ class Codec:
         for key in keys:
             named = {x.name.partition("/")[2]: x.entries for x in self.layout.parts if x.entries}
             chosen = [n for x, at in named.items() for n in at if f"{x}/".startswith(f"{key}/")]
+            chosen = list(named.get(str(key), chosen))
             if flat_box and isinstance(key, int) and -self.layout.size <= key < self.layout.size:
                 chosen = [key % self.layout.size]
             if not chosen or key == "":
@@ -269,6 +275,7 @@ class Codecs(NamedTuple):
         actions: spaces.Space,
         images: Images | None = None,
         given: Iterable[str | int] = (),
+        setpoints: Iterable[str] = (),
     ) -> "Codecs":
         parts = [leaf for _, leaf in spaces.leaves(observations)]
         if images is None:
@@ -277,7 +284,9 @@ class Codecs(NamedTuple):
             codec = MixedCodec(observations, images)
         else:
             codec = ImageCodec(observations, images)
-        codec.layout = dataclasses.replace(codec.layout, given=codec.entries(given))
+        codec.layout = dataclasses.replace(
+            codec.layout, given=codec.entries(given), setpoints=codec.entries(setpoints)
+        )
         return cls(codec, Codec(actions, "actions"))
 
     @classmethod
@@ -285,16 +294,16 @@ class Codecs(NamedTuple):
         images = Images(**record["images"]) if "images" in record else None
         observations, actions = (spaces.from_json(record[role]) for role in cls._fields)
         codecs = cls.of(observations, actions, images)
-        given = tuple(record.get("given", ()))
-        codecs.observation.layout = dataclasses.replace(codecs.observation.layout, given=given)
+        marks: Any = {name: tuple(record.get(name, ())) for name in MARKS}
+        codecs.observation.layout = dataclasses.replace(codecs.observation.layout, **marks)
         return codecs
 
     def to_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {
             role: spaces.to_json(codec.space) for role, codec in self._asdict().items()
         }
-        images, given = self.observation.images, self.observation.layout.given
-        record |= {"given": list(given)} if given else {}
+        images, layout = self.observation.images, self.observation.layout
+        record |= {name: list(entries) for name in MARKS if (entries := getattr(layout, name))}
         return record | ({"images": dataclasses.asdict(images)} if images else {})
 
     @property

@@ -35,6 +35,7 @@ class Layout:
     frame: FrameShape | None = None
     parts: tuple[Part, ...] = ()
     given: tuple[int, ...] = ()  # The entries that actions do not move.
+    setpoints: tuple[int, ...] = ()  # Those of them that move nothing themselves.
 
     @property
     def mixed(self) -> bool:

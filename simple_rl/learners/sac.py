@@ -71,7 +71,7 @@ class SAC(Algorithm):
     width: Width = 128  # Of the critics.
     depth: Depth = 2
     discount: Annotated[float, Range(0, 0.9999)] | None = None  # None fits the episodes' length.
-    steps: Depth = 3  # Of real rewards in a target.
+    steps: Depth = 1  # Of real rewards in a target.
     entropy: float = -0.3  # Wanted of each real entry. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete entries, as a share of the most.
     dreams: Size = 32
@@ -80,6 +80,7 @@ class SAC(Algorithm):
         0.95  # The chance that a wholly trusted dream goes on in the next iteration.
     )
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
+    penalty: Weight = 0.0  # A cost in the same units, which stays.
     final_rate: Share = 0.3  # Within each epoch the actor's rate falls to this share of itself.
 
     def replays(self, new_steps: int, earlier_steps: int) -> int:
@@ -181,7 +182,9 @@ class SAC(Algorithm):
         """It fades as steps come in, once the data shows that anything matters. Offline it is 0."""
         own_steps = real.steps.size - real.steps.initial_size
         fading = jnp.where(real.has_signal, 0.5 ** (own_steps / CURIOSITY_HALF_LIFE), 1)
-        return self.curiosity * TYPICAL_REWARD * fading * (own_steps > 0)
+        return TYPICAL_REWARD * (
+            self.curiosity * fading * (own_steps > 0) - self.penalty * real.has_signal
+        )
 
     def _train_critics(
         self, memory: Memory, lessons: list[Lessons], scales: Scales, clock: Clock

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.typing import NDArray
 
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Summary
@@ -101,6 +102,14 @@ class Normalizer(Frozen):
         inverse = varies / np.where(varies, scale, 1)
         return cls(parameter(summary.mean), parameter(scale), parameter(inverse))
 
+    def following(self, summary: Summary) -> "Normalizer":
+        """As `of`, but an entry that still fits stays, so that what was learned on it holds."""
+        new = Normalizer.of(summary)
+        alike = (self.scale < 1.5 * new.scale) & (new.scale < 1.5 * self.scale)
+        fits = alike & (np.abs(new.mean - self.mean) < new.scale / 2)
+        chosen: Normalizer = jax.tree.map(lambda x, y: np.where(fits, x, y), self, new)
+        return chosen
+
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         return (x - self.mean) * self.inverse
 
@@ -127,9 +136,14 @@ def features(
         reals = jnp.clip(normalizer(reals), -20, 20)
     if not layout.classes:
         return reals
-    entry = layout.reals + np.repeat(np.arange(len(layout.classes)), layout.classes)
+    entry = feature_entries(layout)[layout.reals :]
     classes = np.concatenate([np.arange(count) for count in layout.classes])
     return jnp.concatenate([reals, (flat[..., entry] == classes).astype(reals.dtype)], axis=-1)
+
+
+def feature_entries(layout: Layout) -> NDArray[np.int64]:
+    """The entry that each of `features` comes from."""
+    return np.repeat(np.arange(layout.size), [1] * layout.reals + list(layout.classes))
 
 
 def history_features(

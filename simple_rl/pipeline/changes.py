@@ -6,7 +6,7 @@ from simple_rl.process.errors import UsageError
 from simple_rl.storage.directory import RunDirectory
 
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
-READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model")  # Too late to change.
+READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model", "Log.")  # Too late to change.
 
 
 def check(directory: RunDirectory, new: Resolved, accept: bool = False) -> list[str]:
@@ -19,7 +19,7 @@ def check(directory: RunDirectory, new: Resolved, accept: bool = False) -> list[
         and not key.startswith(HARMLESS)
         and not (key in ("SimPLe.n_epochs", "SimPLe.steps") and _budget(new) >= _budget(old))
     }
-    fixed = new.settings.recording or any(key in differences for key in READ_ONCE)
+    fixed = new.settings.recording or any(key.startswith(READ_ONCE) for key in differences)
     if differences and (fixed or not accept):
         way = "Choose" if fixed else "Pass --accept-changes to go on with the new ones, or choose"
         lines = [f"{directory.path} holds a run with other settings:", *differences.values()]

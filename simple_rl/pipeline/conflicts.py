@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def check(settings: SimPLe) -> None:
-    has_data, trainer = settings.initial_episodes is not None, settings.trainer
+    has_data, trainer = bool(settings.initial_episodes or settings.log.files), settings.trainer
     with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
     wanting = [name for name in with_model if getattr(settings, name)]
     members, parts = members_of(settings.model), trainer.optimizer.micro_batches
@@ -24,7 +24,14 @@ def check(settings: SimPLe) -> None:
     learns_offline = settings.model or settings.off_policy
     soft = isinstance(settings.learner, SAC), isinstance(settings.policy, SquashedPolicy)
     built_in = isinstance(settings.learner, SAC | AWR | Learner)
+    table = settings.log
     problems = {
+        "Log has columns but no file: give --log, or set Log.files": table.columns
+        and not table.files,
+        "a log has no env to step or to evaluate in: start from the preset log": (
+            table.files and (not settings.offline or settings.eval.episodes)
+        ),
+        "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
         "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
         "and from base for other learners and policies": built_in and soft[0] != soft[1],
         "Cloning.steps needs a policy such as MLPPolicy; start from the preset base": (

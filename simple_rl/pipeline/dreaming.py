@@ -36,16 +36,22 @@ class World:
     frames: int
     rules: Rules | None = None
     given: tuple[int, ...] = ()
+    masked: bool = False
 
     @classmethod
     def of(cls, settings: SimPLe, codecs: Codecs) -> "World":
         assert settings.model is not None
-        known = settings.reward_fn, settings.done_fn
+        known = settings.known_reward, settings.done_fn
         rules = Rules(codecs, *known, settings.reward_clip) if any(known) else None
-        return cls(settings.model.history, rules, codecs.observation.layout.given)
+        return cls(
+            settings.model.history,
+            rules,
+            codecs.observation.layout.given,
+            settings.model.masks_readings,
+        )
 
     def simulator(self, learned: Learned) -> Simulator:
-        return Simulator(*learned, self.frames, self.rules, self.given)
+        return Simulator(*learned, self.frames, self.rules, self.given, self.masked)
 
 
 @dataclass(frozen=True)

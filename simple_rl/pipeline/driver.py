@@ -7,8 +7,9 @@ from contextlib import closing, nullcontext
 
 from simple_rl.pipeline.collecting import Collect
 from simple_rl.pipeline.evaluating import Evaluate
-from simple_rl.pipeline.learning import Clone, TrainModel, TrainOnReal, TrainWithModel
+from simple_rl.pipeline.learning import Clone, TrainOnReal, TrainWithModel
 from simple_rl.pipeline.mode import Mode, Run, Span
+from simple_rl.pipeline.modelling import TrainModel
 from simple_rl.pipeline.state import State
 from simple_rl.process import progress
 from simple_rl.process.errors import Error
@@ -26,7 +27,7 @@ def train_epochs(run: Run, state: State, callback: Callback | None = None) -> No
     policy = TrainWithModel(run)
     modes = [Clone(run), Collect(run), TrainOnReal(run), TrainModel(run), policy, Evaluate(run)]
     with ThreadPoolExecutor(1) as threads:
-        if state.model is not None:
+        if state.model is not None and run.settings.trains_policy:
             policy.compile_early(state, threads)
         run_epochs(run, modes, state, callback)
 

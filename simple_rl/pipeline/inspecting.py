@@ -10,10 +10,9 @@ from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
 from simple_rl.data.episodes import INITIAL, EpisodeStore
-from simple_rl.data.replay import Replay
 from simple_rl.pipeline import request
 from simple_rl.pipeline.dreaming import Learned, World
-from simple_rl.pipeline.state import MODEL_WEIGHTS, stored_codecs
+from simple_rl.pipeline.state import MODEL_WEIGHTS, new_replay, stored_codecs
 from simple_rl.process.errors import UsageError
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
@@ -55,15 +54,17 @@ class TrainedWorld:
         self.members = members_of(self.settings.model)
         store = EpisodeStore(directory.episodes, counters.episode_sizes)
         steps = sum(store.steps(epoch) for epoch in range(INITIAL, counters.epoch + 1))
-        held_out, clip = self.settings.trainer.held_out, self.settings.reward_clip
-        self.replay = Replay(self.codecs, steps, held_out, reward_clip=clip)
+        manifest = Manifest.read(directory)
+        self.time_limit, self.log = manifest.time_limit, manifest.log
+        self.replay = new_replay(
+            self.settings, self.codecs, steps, store.steps(INITIAL), self.time_limit
+        )
         for epoch in range(INITIAL, counters.epoch + 1):
-            self.replay.extend(store.episodes(epoch))
+            self.replay.extend(store.records(epoch))
         self.buffer = self.replay.buffer()
         weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
         self.arrays: Learned = jax.device_put(Learned(weights, self.buffer))
         self.recipe = World.of(self.settings, self.codecs)
-        self.time_limit: int | None = Manifest.read(directory).time_limit
 
     def replayed(self, rows: NDArray[np.int32], steps: int, copies: int) -> Replayed:
         """An ensemble's members each dream the same number of the copies."""

@@ -1,8 +1,7 @@
-"""The modes that train: the world model on real steps, and the policy on dreamed or real ones."""
+"""The modes that train the policy: with the model, on real steps alone, or by imitation."""
 
 import abc
 import functools
-import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,60 +17,18 @@ from simple_rl.learners.sac import SAC
 from simple_rl.pipeline import dreaming
 from simple_rl.pipeline.dreaming import Dreamer, Learned, World
 from simple_rl.pipeline.mode import Mode, Span, Work
-from simple_rl.pipeline.state import State, model_loop, trunk_to_model, trunk_to_policy
+from simple_rl.pipeline.state import State, trunk_to_model, trunk_to_policy
 from simple_rl.process import seeds
 from simple_rl.storage import trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 from simple_rl.training.compiling import compiled
-from simple_rl.training.loop import Loop
 from simple_rl.training.slices import Clock, Ramp, Slices, Step
 from simple_rl.training.tasks import Scalars, Task
 from simple_rl.training.update import train_step
 
 LONGEST_DREAM = 10_000  # Of the whole episodes that are dreamed to be compared with real ones.
-
-
-class TrainModel(Mode):
-    """Its local steps are gradient steps."""
-
-    name = "world_model"
-
-    @functools.cached_property
-    def _loop(self) -> Loop:
-        return model_loop(self.settings)
-
-    def steps(self, epoch: int) -> int:
-        settings, trainer = self.settings, self.settings.trainer
-        if not settings.dreams_in(epoch):
-            return 0
-        scaled = math.ceil((trainer.steps_per_real_step or 0) * self.run.new_steps)
-        if epoch == settings.model_free_epochs:
-            return trainer.first_steps
-        return scaled or trainer.steps
-
-    def work(self, state: State, span: Span) -> Work:
-        settings, model = self.settings, state.model
-        assert model is not None
-        buffer = self.run.buffer
-        if span.now == span.first:
-            weights = jax.device_get(model.weights).adapted(self.run.replay.statistics())
-            model = model._replace(weights=weights)
-        rate = settings.trainer.later_rate if span.epoch > settings.model_free_epochs else 1.0
-        ramp = Ramp(span.first, span.last, rate, rate * settings.trainer.final_rate)
-        for trained, step, reports in self._loop.advance(model, buffer, span.now, span.last, ramp):
-            state = state._replace(model=trained)
-            yield trunk_to_policy(state) if settings.share_trunk else state, step, reports
-
-    def finish(self, state: State, span: Span) -> Row:
-        assert state.model is not None
-        buffer = self.run.buffer
-        return self._loop.evaluate(state.model.weights, buffer) if int(buffer.held_out.size) else {}
-
-    def distributions(self, state: State, span: Span) -> Arrays:
-        assert state.model is not None
-        return trees.to_arrays({"weights": state.model.weights})
 
 
 class TrainPolicy(Mode):
@@ -120,6 +77,8 @@ class TrainWithModel(TrainPolicy):
     _compiling: Future[None] | None = None
 
     def steps(self, epoch: int) -> int:
+        if not self.settings.trains_policy:
+            return 0
         if self.settings.off_policy:
             return self._replays() * self.settings.dreams_in(epoch)
         dreams = self.settings.dreams

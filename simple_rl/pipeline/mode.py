@@ -52,7 +52,7 @@ class Run:
         """Brings the stored episodes up to the end of `epoch` into the replay and the buffer."""
         epochs = range(self.ingested + 1, epoch + 1)
         for each in epochs:
-            self.replay.extend(self.files.episodes.episodes(each), each == INITIAL, self.relabel)
+            self.replay.extend(self.files.episodes.records(each), each == INITIAL, self.relabel)
         if epochs:
             self.buffer, self.ingested = devices.replicate(self.replay.buffer()), epoch
 

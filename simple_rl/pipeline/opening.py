@@ -3,20 +3,28 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 from simple_rl.data.episodes import INITIAL
 from simple_rl.data.goals import Hindsight
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
-from simple_rl.envs import goals, images, making, spaces
+from simple_rl.envs import goals, images, making
 from simple_rl.envs.codec import Codecs, ImageCodec
+from simple_rl.envs.spaces import Spaces
 from simple_rl.envs.workers import RealEnvs
-from simple_rl.pipeline import changes
+from simple_rl.pipeline import changes, sources
 from simple_rl.pipeline.mode import Run
 from simple_rl.pipeline.run_files import RunFiles
 from simple_rl.pipeline.settings import Resolved, SimPLe
-from simple_rl.pipeline.state import State, first_state, stored_codecs, with_earlier_model
+from simple_rl.pipeline.sources import Source
+from simple_rl.pipeline.state import (
+    State,
+    first_state,
+    new_replay,
+    stored_codecs,
+    with_earlier_model,
+)
 from simple_rl.process.errors import UsageError, check_memory
 from simple_rl.process.signals import stop
 from simple_rl.storage import trees
@@ -48,34 +56,33 @@ def opened(
         if resuming := directory.begun:
             stack.enter_context(directory.locked())
             changed = changes.check(directory, resolved, accept_changes)
+            sources.warn_if_changed(Manifest.read(directory), directory)
         files = RunFiles(directory, resolved)
         if files.finished and not changed:
             # It still takes harmless changes, and gets back a policy or a view that it lost.
-            with files.writing(stored_codecs(directory), Manifest.read(directory).time_limit):
-                log.info("%s is finished; raise SimPLe.n_epochs to train on", directory.path)
+            manifest = Manifest.read(directory)
+            with files.writing(stored_codecs(directory), manifest.time_limit, manifest.log):
+                log.info(
+                    "%s is finished; raise --steps or SimPLe.n_epochs to train on", directory.path
+                )
             yield None
             return
 
-        envs = None
-        if factory or settings.env.id or not settings.offline or settings.eval.episodes:
-            # An episode that goes on needs its env to itself, or each epoch repeats its steps.
-            usual = settings.real_streams if settings.continue_episodes else os.cpu_count() or 1
-            workers = min(settings.real_workers or usual, settings.real_streams)
-            make = making.maker(settings.env, factory)
-            envs = stack.enter_context(closing(RealEnvs(make, workers)))
-        source = envs.spaces if envs else _spaces(settings, directory)
-        relabel, time_limit = _hindsight(settings, envs), source.time_limit
-        given = [*settings.env.given, *[goals.DESIRED] * bool(relabel)]
-        codecs = Codecs.of(source.observation, source.action, settings.images, given)
-        if codecs.observation.layout.mixed:
-            images.only_image(source.observation)  # No model or policy reads such a tree yet.
+        envs = stack.enter_context(_envs(settings, factory))
+        has_episodes = bool(files.episodes.entries(INITIAL))
+        source = (
+            Source(envs.spaces) if envs else sources.without_env(settings, directory, has_episodes)
+        )
+        relabel, time_limit = _hindsight(settings, envs), source.spaces.time_limit
+        codecs = _codecs(settings, source.spaces, relabels=bool(relabel))
         if resuming:
             codecs.check_same(stored_codecs(directory), f"the run {directory.path}")
         if acting:
             codecs.check_same(acting, "the policy")
-        initial = []
-        if settings.initial_episodes and not files.episodes.entries(INITIAL):
-            initial = read_episodes(settings.initial_episodes, codecs)
+        initial, facts = list(source.bundles), source.log
+        del source
+        if settings.initial_episodes and not has_episodes:
+            initial += read_episodes(settings.initial_episodes, codecs)
         initial_steps, copies = sum(x.steps for x in initial), settings.relabel * bool(relabel)
         replay = _replay(settings, codecs, files, initial_steps, copies, time_limit)
         try:
@@ -90,7 +97,7 @@ def opened(
         if not resuming:
             stack.enter_context(directory.locked())
             directory.check_still_new()
-        stack.enter_context(files.writing(codecs, time_limit))
+        stack.enter_context(files.writing(codecs, time_limit, facts))
         if initial:
             files.episodes.add_initial(initial)
             initial.clear()
@@ -102,16 +109,30 @@ def opened(
         )
 
 
-def _spaces(settings: SimPLe, directory: RunDirectory) -> spaces.Spaces:
-    """Without an env: those of the run itself, or of the run that gave it its episodes."""
-    source = directory if directory.begun else RunDirectory(settings.initial_episodes or "")
-    if not source.begun:
+def _envs(
+    settings: SimPLe, factory: making.Factory | None
+) -> AbstractContextManager[RealEnvs | None]:
+    named = factory or settings.env.id
+    if settings.log.files and named:
         raise UsageError(
-            "no env is named: give --env, or set Env.id. Only episodes from a run or from "
-            "`collect` bring their own spaces"
+            "give a log or an env, not both; an env's steps go in SimPLe.initial_episodes"
         )
-    observation, action = stored_codecs(source)
-    return spaces.Spaces(observation.space, action.space, Manifest.read(source).time_limit)
+    if not named and settings.offline and not settings.eval.episodes:
+        return nullcontext()
+    # An episode that goes on needs its env to itself, or each epoch repeats its steps.
+    usual = settings.real_streams if settings.continue_episodes else os.cpu_count() or 1
+    workers = min(settings.real_workers or usual, settings.real_streams)
+    return closing(RealEnvs(making.maker(settings.env, factory), workers))
+
+
+def _codecs(settings: SimPLe, spaces: Spaces, relabels: bool) -> Codecs:
+    given = [*settings.env.given, *settings.log.known, *[goals.DESIRED] * relabels]
+    codecs = Codecs.of(
+        spaces.observation, spaces.action, settings.images, given, settings.log.setpoints
+    )
+    if codecs.observation.layout.mixed:
+        images.only_image(spaces.observation)  # No model or policy reads such a tree yet.
+    return codecs
 
 
 def _hindsight(settings: SimPLe, envs: RealEnvs | None) -> Hindsight | None:
@@ -121,7 +142,7 @@ def _hindsight(settings: SimPLe, envs: RealEnvs | None) -> Hindsight | None:
 
 
 def _state(settings: SimPLe, codecs: Codecs, files: RunFiles) -> State:
-    Rules(codecs, settings.reward_fn, settings.done_fn).check()
+    Rules(codecs, settings.known_reward, settings.done_fn).check()
     state = files.journal.restore(first_state(settings, codecs))
     if settings.initial_model and not files.journal.saved:
         return with_earlier_model(state, settings.initial_model, codecs)
@@ -147,5 +168,5 @@ def _replay(
     if isinstance(codecs.observation, ImageCodec):
         size = f"the run's {steps:,} steps will take {steps * layout.bytes / 1e6:,.0f} MB of memory"
         log.info("%s; %s", codecs.observation.framing, size)
-    options = settings.initial_share, settings.reward_clip, settings.recency, time_limit
-    return Replay(codecs, steps * (1 + copies), settings.trainer.held_out, *options)
+    initial_steps += store.steps(INITIAL)
+    return new_replay(settings, codecs, steps * (1 + copies), initial_steps, time_limit)

@@ -25,6 +25,8 @@ PARTS_OF_GENERAL = {
 
 def fitting(asked: reading.Config, env: str | making.Factory | None) -> str:
     """The games are known by name. Any other env is made for a moment, to see its spaces."""
+    if names_log(asked):
+        return "log"
     settings: making.Env = Builder(asked, KNOWN).build(reading.Reference("Env", call=True))
     if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
         return "atari_cpu"
@@ -41,6 +43,16 @@ def fitting(asked: reading.Config, env: str | making.Factory | None) -> str:
     with closing(making.maker(settings, env if callable(env) else None)()) as made:
         parts = [leaf for _, leaf in spaces.leaves(made.observation_space)]
     return "images" if any(map(images.looks_like_image, parts)) else for_vectors(asked)
+
+
+def names_log(table: reading.Config) -> bool:
+    return any(key.startswith("Log.") for key in table.bindings)
+
+
+def lacks_one(table: reading.Config) -> bool:
+    """Whether a config of a log includes no preset, and is no run's whole config either."""
+    whole = "SimPLe.trainer" in table.bindings or any(x.ours for x in table.bindings.values())
+    return names_log(table) and not whole
 
 
 def for_vectors(asked: reading.Config) -> str:

@@ -24,18 +24,23 @@ def requested(
     bindings: Sequence[str],
     env: str | making.Factory | None,
     steps: int | None = None,
+    log: Sequence[reading.Source] = (),
 ) -> tuple[Resolved, RunDirectory]:
     short: dict[str, Any] = {} if seed is None else {"SimPLe.seed": int(seed)}
     if steps is not None:
         if budget.EPOCHS in reading.read([], bindings).bindings:
             raise UsageError(f"give --steps or {budget.EPOCHS}, not both")
         short[budget.STEPS] = int(steps)
+    if log:
+        short["Log.files"] = [os.fspath(each) for each in log]
     if env is not None:
         short["Env.id"] = None if callable(env) else env
     lines = [*bindings, *(f"{key}={value!r}" for key, value in short.items())]
     directory = RunDirectory(output_dir) if output_dir is not None else None
     if sources:
         table = reading.read(sources, lines)
+        if presets.lacks_one(table):
+            table = reading.read(["log", *sources], lines)
     else:
         # A run that has begun is asked first, so that no env is made beside a live one.
         asked = _anchored(reading.read([], lines))
@@ -62,7 +67,14 @@ def stored(directory: RunDirectory) -> Resolved:
 
 
 def _anchored(table: reading.Config) -> reading.Config:
-    """Makes the env's file absolute. A config's own folder is tried before the working one."""
+    """Makes files absolute. A config's own folder is tried for the env's before the working one."""
+    if (named := table.bindings.get("Log.files")) and isinstance(named.value, str | list | tuple):
+        names = [named.value] if isinstance(named.value, str) else named.value
+        paths = [
+            os.path.abspath(named.folder / Path(x).expanduser()) if isinstance(x, str) else x
+            for x in names
+        ]
+        table.bindings["Log.files"] = named._replace(value=paths)
     binding = table.bindings.get("Env.id")
     if binding and isinstance(binding.value, str):
         beside = making.anchored(binding.value, binding.folder)
@@ -87,6 +99,7 @@ def _default_directory(
     values = {key: binding.value for key, binding in table.bindings.items()}
     parts = [Path(source).stem for source in sources[-1:]]
     if env or not parts:
-        name = values.get("Env.id") or getattr(env, "__name__", "env")
+        logs = [Path(str(each)).stem for each in values.get("Log.files") or ()]
+        name = values.get("Env.id") or (logs[0] if logs else getattr(env, "__name__", "env"))
         parts.append(re.split("[:/]", str(name))[-1])
     return RunDirectory(Path("runs") / "-".join([*parts, str(values.get("SimPLe.seed", 0))]))

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from simple_rl.data.episodes import EpisodeStore
 from simple_rl.envs.codec import Codecs
@@ -44,12 +45,14 @@ class RunFiles:
         return self.counters.epoch >= self._resolved.settings.n_epochs
 
     @contextmanager
-    def writing(self, codecs: Codecs, time_limit: int | None) -> Iterator[None]:
+    def writing(
+        self, codecs: Codecs, time_limit: int | None, log: dict[str, Any] | None
+    ) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
         directory, resolved, self._codecs = self.directory, self._resolved, codecs
         with directory.signed():
             folders, n_epochs = list(map(str, resolved.folders)), resolved.settings.n_epochs
-            manifest = Manifest(resolved.text, n_epochs, folders, codecs.to_json(), time_limit)
+            manifest = Manifest(resolved.text, n_epochs, folders, codecs.to_json(), time_limit, log)
             manifest.write(directory)
             directory.tidy()
             board, began = None, directory.manifest.stat().st_mtime
@@ -94,7 +97,7 @@ class RunFiles:
 
     def _export(self, arrays: Arrays, best: bool = False) -> None:
         settings, directory = self._resolved.settings, self.directory
-        if settings.recording:
+        if not settings.trains_policy:
             return
         check_finite(arrays)
         weights, env = trees.under(POLICY_WEIGHTS, arrays), portable(settings.env)

@@ -20,6 +20,8 @@ from simple_rl.learners.learner import Algorithm
 from simple_rl.learners.ppo import PPO
 from simple_rl.learners.reinforce import REINFORCE
 from simple_rl.learners.sac import SAC
+from simple_rl.logs.settings import Log
+from simple_rl.logs.steps import Tracking
 from simple_rl.networks.transformer import Transformer
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
@@ -29,6 +31,7 @@ from simple_rl.training.tasks import Optimizer
 from simple_rl.world.branching import Branching
 from simple_rl.world.ensemble import Ensemble
 from simple_rl.world.model import ModelSettings
+from simple_rl.world.recurrent import Recurrent
 from simple_rl.world.serialized import Serialized
 from simple_rl.world.video import Video
 
@@ -46,6 +49,9 @@ class Trainer:
     final_rate: Share = 0.05
     held_out: HeldOut = part("HeldOut", HeldOut())
     held_out_batches: Size = 4
+    # Steps between looks at the held-out error, which then decides when an epoch's training stops.
+    check_every: Size | None = None
+    patience: Size = 5
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,7 @@ class SimPLe:
     policy: PolicySettings = part("MLPPolicy", MLPPolicy())
     learner: Algorithm = part("PPO", PPO())
     env: Env = part("Env", Env())
+    log: Log = part("Log", Log())
     images: Images | None = None
     trainer: Trainer = part("world_model/Trainer", Trainer())
     dreams: Dreams = part("Dreams", Dreams())
@@ -123,6 +130,18 @@ class SimPLe:
     def offline(self) -> bool:
         return self.real_steps_per_epoch == 0
 
+    @property
+    def known_reward(self) -> Callable[..., Any] | None:
+        return Tracking(tuple(self.log.track.items())) if self.log.track else self.reward_fn
+
+    @property
+    def trains_policy(self) -> bool:
+        """A recording has none, and neither has a log that says nothing of what is good."""
+        aimless = self.log.files and not (
+            self.known_reward or self.log.reward or self.cloning.steps
+        )
+        return not (self.recording or aimless)
+
     def dreams_in(self, epoch: int) -> bool:
         return self.model is not None and epoch >= self.model_free_epochs
 
@@ -137,8 +156,8 @@ class SimPLe:
 
 
 CONFIGURABLES = (
-    *(SimPLe, Env, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
-    *(Ensemble, Serialized, Transformer, Branching, Video),
+    *(SimPLe, Env, Log, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
+    *(Ensemble, Recurrent, Serialized, Transformer, Branching, Video),
     *(PPO, DQN, REINFORCE, AWR, SAC, Cloning, *ARCHITECTURES.values()),
 )
 KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from simple_rl.data.batches import Batch, Windows
+from simple_rl.data.replay import Replay
 from simple_rl.envs.codec import Codecs
 from simple_rl.learners.learner import Agent, Algorithm
 from simple_rl.pipeline.settings import SimPLe
@@ -23,6 +24,7 @@ from simple_rl.training import devices
 from simple_rl.training.compiling import compiled
 from simple_rl.training.loop import Loop, TrainState
 from simple_rl.training.static import pinned
+from simple_rl.training.stopping import Best
 from simple_rl.training.tasks import EvalTask, Task, Terms
 from simple_rl.training.warm_start import take_weights
 from simple_rl.world.model import HasTrunk, WorldModel
@@ -35,13 +37,27 @@ class State(NamedTuple):
     model: TrainState | None
     agent: Agent
     cloning: Any  # The state of its optimiser.
+    best: Best | None = None  # Where held-out error decides when the model's training stops.
+
+
+def new_replay(
+    settings: SimPLe, codecs: Codecs, steps: int, initial_steps: int, time_limit: int | None
+) -> Replay:
+    masks = settings.model and settings.model.masks_readings
+    return Replay(
+        codecs,
+        steps,
+        settings.trainer.held_out.fitted(initial_steps),
+        *(settings.initial_share, settings.reward_clip, settings.recency, time_limit),
+        bad_readings=("masked" if masks else "avoided") if settings.log.files else "none",
+    )
 
 
 def model_loop(settings: SimPLe) -> Loop:
     """The supervised trainer, set to train the world model on windows of the buffer."""
     trainer, model = settings.trainer, settings.model
     assert model is not None
-    window = trainer.batch_size, model.history, model.steps
+    window = trainer.batch_size, model.history, model.steps, model.masks_readings
     return Loop(
         [Task(_loss, Windows("training", *window), trainer.optimizer, after=_after)],
         [EvalTask(_loss, Windows("held_out", *window), trainer.held_out_batches)],
@@ -74,6 +90,8 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
     start = compiled("start", _start, modelling, learner, cloning)
     with devices.single_precision():
         state: State = jax.device_get(start(*pinned((model, policy, networks))))
+    if state.model and settings.trainer.check_every:
+        return state._replace(best=Best.first(state.model.weights))
     return state
 
 
@@ -95,7 +113,11 @@ def _start(
 def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
     """Starts the world model from that of an earlier run, which may be smaller."""
     directory = RunDirectory.existing(run)
-    codecs.check_same(stored_codecs(directory), f"the run {run}")
+    theirs = stored_codecs(directory)
+    if not Manifest.read(directory).log:
+        codecs.check_same(theirs, f"the run {run}")
+    elif (ours := _columns(codecs)) != _columns(theirs):  # A further log may have other bounds.
+        raise UsageError(f"the run {run} has the columns {_columns(theirs)}, and this one {ours}")
     saved = Checkpoints(directory.checkpoints).newest()
     assert state.model is not None
     stored = trees.under(MODEL_WEIGHTS, saved.arrays if saved else {})
@@ -107,6 +129,10 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
         *(run, *map(len, taken)),
     )
     return state._replace(model=state.model._replace(weights=weights))
+
+
+def _columns(codecs: Codecs) -> list[str]:
+    return [part.name for layout in codecs.layouts for part in layout.parts]
 
 
 def stored_codecs(directory: RunDirectory) -> Codecs:

@@ -28,6 +28,7 @@ def train(
     accept_changes: bool = False,
     callback: driver.Callback | None = None,
     steps: int | None = None,
+    log: PathLike | Sequence[PathLike] = (),
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns what `simple-rl status --json` would print.
 
@@ -40,11 +41,13 @@ def train(
       accept_changes: resume under changed settings, if they fit the stored shapes.
       callback: gets each finished epoch's number and score, and returns True to stop there.
       steps: the budget of real training steps. A larger one extends the run.
+      log: a plant's log or several, in place of an env. `Log` names the columns.
     """
     sources = [config] if isinstance(config, str | os.PathLike) else config
     lines = [bindings] if isinstance(bindings, str) else bindings
+    logs = [log] if isinstance(log, str | os.PathLike) else log
     with stop.listening():
-        resolved, directory = request.requested(sources, output_dir, seed, lines, env, steps)
+        resolved, directory = request.requested(sources, output_dir, seed, lines, env, steps, logs)
         if resolved.settings.recording:
             raise UsageError(
                 f"{directory.path} is a recording: `collect` resumes it, "

@@ -33,6 +33,7 @@ class SquashedPolicy(PolicySettings):
         outputs = layouts.action.reals + layouts.action.features
         return SquashedActor(
             normalizer=Normalizer.identity(layouts.observation.reals),
+            changes=Normalizer.identity(layouts.observation.reals),
             body=MLP.create(generator, widths, layers.normalized_relu),
             head=Linear.create(generator, self.width, outputs, gain=0.01),
             layouts=layouts,
@@ -52,6 +53,7 @@ class Soft(NamedTuple):
 
 class SquashedActor(Policy):
     normalizer: Normalizer
+    changes: Normalizer
     body: MLP
     head: Linear
     layouts: Layouts = eqx.field(static=True)
@@ -59,7 +61,19 @@ class SquashedActor(Policy):
     layout: Layout = eqx.field(static=True)
 
     def inputs(self, history: History) -> Float[Array, "batch inputs"]:
-        return layers.history_features(self.layouts, history, self.normalizer)
+        """Earlier frames come as the changes between them, on the scale of a change."""
+        layout, seen = self.layouts.observation, history.observations
+        features = layers.features(layout, seen, self.normalizer)
+        changes = jnp.clip(self.changes(jnp.diff(seen[..., : layout.reals], axis=1)), -20, 20)
+        # The older a frame, the fainter, so that a long past does not drown the present at first.
+        faint = 1 / jnp.sqrt(jnp.arange(self.frames - 1, 0, -1))[:, None]
+        earlier = (
+            changes,
+            features[:, :-1, layout.reals :],
+            layers.features(self.layout, history.actions),
+        )
+        past = jax.lax.collapse(faint * jnp.concatenate(earlier, axis=-1), 1)
+        return jnp.concatenate([past, features[:, -1]], axis=-1)
 
     def decide(self, history: History, noise: Noise) -> Decision:
         inputs, reals = self.inputs(history), self.layout.reals
@@ -80,4 +94,5 @@ class SquashedActor(Policy):
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         """The critics share its inputs, so all follow a moving normaliser by learning."""
-        return dataclasses.replace(self, normalizer=Normalizer.of(statistics.observations))
+        normalizer, changes = map(Normalizer.of, (statistics.observations, statistics.changes))
+        return dataclasses.replace(self, normalizer=normalizer, changes=changes)

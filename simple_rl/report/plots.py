@@ -4,11 +4,14 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 REAL, DREAMED, BASELINE = "#222222", "#d55e00", "#888888"
+MAX_PANELS = 24
 GROUPS = ["#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#d55e00", "#666666"]
 
 
@@ -29,6 +32,14 @@ def style() -> Iterator[None]:
             }
         )
         yield
+
+
+def free_run(axis: Axes, x: Any, logged: Any, mean: Any = None, margin: Any = None) -> None:
+    axis.plot(x, logged, color=REAL, linewidth=0.8, label="logged")
+    if mean is not None:
+        axis.plot(x, mean, color=DREAMED, linewidth=1.1, label="model, running free")
+        band = {"color": DREAMED, "alpha": 0.2, "linewidth": 0, "label": "its 90% band"}
+        axis.fill_between(x, mean - margin, mean + margin, **band)  # type: ignore[arg-type]
 
 
 def rendered(figure: Figure, format: str) -> bytes:

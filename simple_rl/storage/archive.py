@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from simple_rl.process.errors import DamageError, Error
 
-VERSION = 1
+VERSION = 2  # The newest that can be read. A record is written in the oldest that can hold it.
 KEY = "simple_rl"  # A single key, because safetensors orders several at random.
 NARROW = {
     "BF16": ml_dtypes.bfloat16,
@@ -32,10 +32,12 @@ class Archive(NamedTuple):
     notes: dict[str, Any]
 
 
-def pack(kind: str, arrays: Mapping[str, NDArray[Any]], notes: Mapping[str, Any]) -> bytes:
+def pack(
+    kind: str, arrays: Mapping[str, NDArray[Any]], notes: Mapping[str, Any], version: int = 1
+) -> bytes:
     # safetensors writes wrong bytes for an array that is not contiguous.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    header = {"kind": kind, "version": VERSION, "notes": notes}
+    header = {"kind": kind, "version": version, "notes": notes}
     header["checksum"] = _checksum(header, contiguous)
     return safetensors.numpy.save(contiguous, {KEY: json.dumps(header)})
 
@@ -84,7 +86,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def json_bytes(record: Mapping[str, Any]) -> bytes:
-    return json.dumps({"version": VERSION, **record, "checksum": _checksum(record, {})}).encode()
+    return json.dumps({"version": 1, **record, "checksum": _checksum(record, {})}).encode()
 
 
 def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:

@@ -16,6 +16,7 @@ class Manifest:
     import_folders: list[str]
     spaces: dict[str, Any]
     time_limit: int | None
+    log: dict[str, Any] | None = None  # Of a plant's log: its rows' spacing, and what was read.
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Manifest":
@@ -23,9 +24,10 @@ class Manifest:
 
     def write(self, directory: RunDirectory) -> None:
         """The manifest marks the folder as a run, so a new one gets it first; else it goes last."""
+        record = {name: value for name, value in asdict(self).items() if value or name != "log"}
         contents = {
             directory.config: self.config.encode(),
-            directory.manifest: archive.json_bytes(asdict(self)),
+            directory.manifest: archive.json_bytes(record),
         }
         for path in contents if directory.begun else reversed(contents):
             files.write_if_changed(path, contents[path])

@@ -73,6 +73,6 @@ class Shard:
         return archive.unpack(self._kind, content, self.path), 8 + length
 
 
-def encode(kind: str, record: Archive) -> bytes:
-    content = zlib.compress(archive.pack(kind, *record), level=3)
+def encode(kind: str, record: Archive, version: int = 1) -> bytes:
+    content = zlib.compress(archive.pack(kind, *record, version), level=3)
     return len(content).to_bytes(8, "little") + content

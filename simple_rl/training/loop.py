@@ -35,7 +35,7 @@ class Loop:
         seed: int = 0,
         name: str = "train",
     ) -> None:
-        self.tasks, self._which_task = tasks, which_task
+        self.tasks, self.eval_tasks, self._which_task = tasks, eval_tasks, which_task
         self._slices = [
             Slices(functools.partial(_step, task, index), f"{name}_task_{index}", seed)
             for index, task in enumerate(tasks)

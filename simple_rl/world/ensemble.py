@@ -18,6 +18,7 @@ from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer, parameter
+from simple_rl.networks.state_space import dealt, gathered
 from simple_rl.training.tasks import Frozen, Terms
 from simple_rl.world.model import ModelSettings, Prediction, WorldModel
 
@@ -182,10 +183,7 @@ class EnsembleModel(WorldModel):
     def _by_member(
         self, body: MLP, head: Linear, inputs: Float[Array, "batch inputs"], shift: int = 0
     ) -> Float[Array, "batch outputs"]:
-        members, (count, width) = self.settings.members, inputs.shape
-        dealt = jnp.pad(inputs, [(0, -count % members), (0, 0)]).reshape(-1, members, width)
-        outputs = head(body(jnp.roll(dealt, shift, axis=1).swapaxes(0, 1))).swapaxes(0, 1)
-        return jax.lax.collapse(jnp.roll(outputs, -shift, axis=1), 0, 2)[:count]
+        return gathered(head(body(dealt(inputs, self.settings.members, shift))), len(inputs), shift)
 
     def _disagreement(
         self, inputs: Float[Array, "batch inputs"], own: Forecast

@@ -22,6 +22,18 @@ class Prediction(NamedTuple):
     info: dict[str, Float[Array, " batch"]]
 
 
+BAND = 1.645  # Standard deviations on either side that hold nine readings in ten.
+
+
+class FreeRun(NamedTuple):
+    """What a model expects after each of some actions, from a history alone."""
+
+    mean: Float[Array, "batch steps size"]  # For a discrete entry, its likeliest class.
+    deviation: Float[Array, "batch steps size"]
+    reward: Float[Array, "batch steps"]
+    ended: Float[Array, "batch steps"]  # The chance that the episode has terminated by then.
+
+
 class WorldModel(eqx.Module):
     """The weights, and three pure functions of them."""
 
@@ -68,6 +80,9 @@ class ModelSettings(abc.ABC):
     """What a config binds to `SimPLe.model`."""
 
     reads_images = False  # Whether observations come to it as frames, not as flat arrays.
+    masks_readings = (
+        False  # Whether it takes NaN for a bad reading, and an action before the first.
+    )
     history: int = 1  # How many observations the model sees.
     steps: int = 1  # How many following steps a training example holds.
 

@@ -84,6 +84,7 @@ class Simulator:
     frames: int  # How long a history the model begins from.
     rules: Rules | None = None
     given: tuple[int, ...] = ()  # These entries go on as they really did, and then stand still.
+    masked: bool = False  # As `ModelSettings.masks_readings`.
 
     def starts(
         self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0
@@ -98,9 +99,14 @@ class Simulator:
 
     def at(self, rows: Int[Array, " batch"], history: History | None = None) -> Dream:
         """From the real past of these rows, or from one that a dream of them has reached."""
-        history = devices.spread(history or self.buffer.table.history(rows, self.frames))
+        observation = (
+            history.observation if history else devices.spread(self.buffer.table.observed(rows))
+        )
+        history = devices.spread(
+            history or self.buffer.table.history(rows, self.frames, self.masked)
+        )
         state = self.model.begin(history.latest(self.frames))
-        return Dream(state, history.observation, rows if self.given else None)
+        return Dream(state, observation, rows if self.given else None)
 
     def step(
         self, dream: Dream, action: Float[Array, "batch action"], key: PRNGKeyArray

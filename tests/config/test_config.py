@@ -1,4 +1,5 @@
-from dataclasses import replace
+from dataclasses import is_dataclass
+from functools import partial
 
 import gin
 import pytest
@@ -18,13 +19,13 @@ def write(path, text):
     return path
 
 
-def comparable(settings):
-    """A schedule is a closure, which equals only itself, so a value from its ramp stands in."""
-    trainer, rate = settings.trainer, settings.trainer.optimizer.learning_rate
-    if not callable(rate):
-        return settings
-    optimizer = replace(trainer.optimizer, learning_rate=float(rate(999)))
-    return replace(settings, trainer=replace(trainer, optimizer=optimizer))
+def comparable(value):
+    """A closure or a partial equals only itself. For a schedule, a value from its ramp stands in."""
+    if is_dataclass(value):
+        return type(value), {name: comparable(x) for name, x in vars(value).items()}
+    if isinstance(value, partial):
+        return value.func, value.keywords
+    return float(value(999)) if getattr(value, "__name__", "") == "schedule" else value
 
 
 @pytest.mark.parametrize("preset", reading.presets())
@@ -118,7 +119,7 @@ def test_a_function_registered_with_gin_takes_its_bindings():
         ("PPO.clip = 1e999", "a number above 0"),
         ("Eval.other_temperatures = [1, -1]", "a list, each a number of at least 0"),
         ("DQN.td_loss = 'l1'\nSimPLe.learner = @DQN()", "'huber' or 'squared'"),
-        ("SimPLe.learner = @PPO", "a Learner, written @Name()"),
+        ("SimPLe.learner = @PPO", "an Algorithm, written @Name()"),
         ("Env.repeatable = true", "write True, not true: Env.repeatable = True"),
         ("Env.id = CartPole-v1", "text needs quotes: Env.id = 'CartPole-v1'"),
         ("Env.id = \u2018CartPole-v1\u2019", "quotes must be straight"),
@@ -164,22 +165,22 @@ def test_includes_have_a_depth_limit(tmp_path):
 
 
 @gin.configurable
-def scaled_reward(before, action, after, scale=1):
+def global_reward(before, action, after, scale=1):
     return scale
 
 
 def test_a_global_binding_is_not_read(caplog):
     def reward(*lines):
-        table = reading.read([], ["SimPLe.reward_fn=@scaled_reward", *lines])
+        table = reading.read([], ["SimPLe.reward_fn=@global_reward", *lines])
         return resolve(table).settings.reward_fn(0, 0, 0)
 
-    gin.bind_parameter("scaled_reward.scale", 7)
+    gin.bind_parameter("global_reward.scale", 7)
     try:
-        assert (reward(), reward("scaled_reward.scale=3")) == (1, 3)
-        assert scaled_reward(0, 0, 0) == 7
+        assert (reward(), reward("global_reward.scale=3")) == (1, 3)
+        assert global_reward(0, 0, 0) == 7
     finally:
         gin.clear_config()
-    assert caplog.text.count("global binding of scaled_reward.scale is not read") == 1
+    assert caplog.text.count("global binding of global_reward.scale is not read") == 1
 
 
 def test_a_module_that_was_not_imported():

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from contextlib import closing
 from itertools import groupby
@@ -130,7 +131,7 @@ def test_a_fault_in_a_worker_brings_its_traceback():
         return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: 1 / 0)
 
     with closing(RealEnvs(crashing, workers=2)) as envs:
-        codecs = Codecs.of(*envs.spaces)
+        codecs = Codecs.of(envs.spaces.observation, envs.spaces.action)
         player = random_player(codecs.layouts.action)
         with pytest.raises(Error, match=r"(?s)mine, step 0.*in <lambda>.*ZeroDivisionError"):
             list(envs.run([lambda env: play(env, codecs, player, 0, 5, "mine")]))
@@ -138,7 +139,7 @@ def test_a_fault_in_a_worker_brings_its_traceback():
 
 def test_an_id_that_a_package_registers():
     with pytest.raises(UsageError, match=r"'FetchReach-v4'\. If .* --env PACKAGE:FetchReach-v4"):
-        making.maker(making.Env("FetchReach-v4"))()
+        maker(Env("FetchReach-v4"))()
     script = (
         "from simple_rl.envs import making; making.check_named(making.Env('PongNoFrameskip-v4'))"
     )

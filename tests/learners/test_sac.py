@@ -127,7 +127,7 @@ def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
     replay.extend([episode(np.zeros(201, int), rewards=np.full(200, 5), terminated=terminated)])
     scales = Scales.of(replay.buffer(), None)
     assert (scales.discount, scales.reward, scales.pessimism) == pytest.approx(
-        (discount, 0.02, terminated)
+        (discount, 0.02, float(terminated))
     )
 
 

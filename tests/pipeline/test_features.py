@@ -244,7 +244,7 @@ def test_real_steps_within_each_epoch_are_learned_from_by_the_policy_that_took_t
     seen = np.concatenate([each["observations"][:-1] for each in taken])[:, None]
     actions = np.concatenate([each["actions"] for each in taken])[:, None]
     history = History(seen, np.zeros((len(seen), 0, 1)))
-    before, after = (x(history)[0].log_probability(actions).sum() for x in policies)
+    before, after = (float(x(history)[0].log_probability(actions).sum()) for x in policies)
     assert rows(tmp_path, "real_policy")[1]["likelihood"] == pytest.approx(before, rel=1e-5)
     assert before != pytest.approx(after, rel=1e-4)
 
@@ -295,7 +295,12 @@ def test_awr_learns_from_a_log_without_a_model(tmp_path):
         "AWR.temperature=0.1",
     )
     status = train_tiny(
-        tmp_path / "run", *bindings, *learner, "Eval.max_steps=10", env=probes.Slope
+        tmp_path / "run",
+        *bindings,
+        *learner,
+        "Eval.max_steps=10",
+        "SimPLe.n_epochs=1",
+        env=probes.Slope,
     )
     assert status["eval_return"] > -20  # The best is -10, and the log has -30.
 

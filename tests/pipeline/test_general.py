@@ -127,7 +127,7 @@ def test_an_env_that_does_not_repeat_gets_no_false_step(tmp_path, caplog, repeat
 
 
 def test_a_crash_anywhere_and_an_evaluation_on_the_way_change_nothing(whole, tmp_path, monkeypatch):
-    for site in crash_sites(monkeypatch, tmp_path / "run")[::3]:
+    for site in crash_sites(monkeypatch, tmp_path / "run", config=[GENERAL])[::3]:
         train(site)
         assert not differences(site, whole), site
     assert train(tmp_path / "scored", "Eval.every=1")["repeated_steps"] == 20 + 40

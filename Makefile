@@ -10,7 +10,7 @@ install: .venv/installed
 
 .venv/installed: setup.cfg requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[atari,box2d,dmc,gym,minari,minatar,mujoco,render,dev]'
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[atari,box2d,dmc,gym,minari,minatar,mujoco,onnx,ray,render,dev]'
 	touch $@
 
 test: lint

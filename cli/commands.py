@@ -60,17 +60,17 @@ def program() -> None:
 @seed_option
 @click.option("--steps", type=COUNT, help="The budget of real steps. A larger one extends the run.")
 @click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
+@click.option("--ray", metavar="ADDRESS", help="Run the envs on the Ray cluster at HOST:PORT.")
 @click.option("--accept-changes", is_flag=True, help="Resume under changed settings.")
 def train(**options: Any) -> None:
     """Train a policy. The same command again resumes."""
     from simple_rl.pipeline import training
-    from simple_rl.report.verdict import Evidence, verdict
-    from simple_rl.storage.directory import RunDirectory
+    from simple_rl.report.summary import findings
 
     with _chatter_aside():
         status = training.train(**options)
     click.echo(_describe(status))
-    for finding in verdict(Evidence.read(RunDirectory(status["run"]))):
+    for finding in findings(Path(status["run"])):
         click.echo(finding.text)
 
 
@@ -166,6 +166,17 @@ def simulate(as_json: bool, **options: Any) -> None:
             rows and f"error {error:.4g} over {rows} rows, {share:.0%} of them inside the 90% band"
         )
         click.echo(f"{name}: {found or 'no readings to compare with'}")
+
+
+@program.command()
+@click.argument("run_or_policy", type=PATH)
+@click.option("--output", type=PATH, required=True, help="An .onnx file, or a .c file with its .h.")
+def export(run_or_policy: Path, output: Path) -> None:
+    """Write a policy in a form that runs without this package."""
+    from simple_rl.export import writing
+
+    for path in writing.export(run_or_policy, output):
+        click.echo(path)
 
 
 @program.command()

@@ -1,6 +1,7 @@
 """A sweep as one Slurm job array, made from `scripts/train.sbatch`."""
 
 import hashlib
+import itertools
 import shlex
 import shutil
 import subprocess
@@ -16,21 +17,26 @@ TEMPLATE = Path(__file__).with_name("train.sbatch")
 
 
 class Array:
-    """A run keeps its task number and the sweep its job name, so the queue shows what is in it."""
+    """The sweep keeps its job name, and a queued run its task number, so the queue shows what is
+    in it. Other runs take the lowest free numbers, since Slurm refuses high ones.
+    """
 
     def __init__(self, directory: Path, runs: Sequence[Run]) -> None:
         self._directory = directory.resolve()
         self._record = directory / ".tasks.json"
         self._name = f"simple-rl-{hashlib.sha256(bytes(self._directory)).hexdigest()[:8]}"
         known = archive.read_json(self._record)["runs"] if self._record.exists() else []
-        self._runs = list(dict.fromkeys([*known, *(run.directory.name for run in runs)]))
         queued = self._queued() if known and shutil.which("squeue") else set()
-        numbered = {self._runs.index(run.directory.name): run for run in runs}
-        self.tasks = {task: run for task, run in numbered.items() if str(task) not in queued}
+        names = {n: name for n, name in enumerate(known) if str(n) in queued}
+        free = (n for n in itertools.count() if str(n) not in queued)
+        left = (run for run in runs if run.directory.name not in names.values())
+        self.tasks = dict(zip(free, left, strict=False))
+        names |= {task: run.directory.name for task, run in self.tasks.items()}
+        self._runs = [names.get(n) for n in range(max(names, default=-1) + 1)]
 
     def script(self, options: Sequence[str], jobs: int | None) -> str:
         tasks = ",".join(map(str, sorted(self.tasks))) + (f"%{jobs}" if jobs else "")
-        log = str(self._directory / ".logs").replace("%", "%%") + "/task-%a.log"
+        log = str(self._directory / ".logs").replace("%", "%%") + "/task-%A-%a.log"
         wanted = [f"--job-name={self._name}", f"--array={tasks}", f"--output={log}", *options]
         text = TEMPLATE.read_text(encoding="utf-8")
         return "".join(

@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import logging
 import math
+import os
 import re
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from simple_rl.config import reading
 from simple_rl.envs import making
@@ -22,6 +23,7 @@ from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.status import read_counters
 
 log = logging.getLogger("simple_rl")
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 MAX_RUNS = 1000  # Also the largest job array that Slurm takes by default.
 
 
@@ -74,11 +76,14 @@ def run_here(runs: Sequence[Run], jobs: int) -> None:
     """One failed run does not stop the rest. A signal is passed on to those under way."""
     waiting, failed = list(runs), []
     running: dict[Path, subprocess.Popen[bytes]] = {}
+    slots: dict[Path, int] = {}
+    gpus = _gpus()
     with stop.listening():
         while (waiting or running) and not stop.requested:
             if waiting and len(running) < jobs:
                 run = waiting.pop(0)
-                running[run.directory] = _start(run)
+                slots[run.directory] = min({*range(jobs)} - {slots[each] for each in running})
+                running[run.directory] = _start(run, gpu_share(slots[run.directory], jobs, gpus))
             time.sleep(0.05)
             for directory in [each for each in running if running[each].poll() is not None]:
                 code = running.pop(directory).returncode
@@ -95,10 +100,25 @@ def run_here(runs: Sequence[Run], jobs: int) -> None:
         raise Error(f"{len(failed)} of {len(runs)} runs failed: {', '.join(failed)}")
 
 
-def _start(run: Run) -> subprocess.Popen[bytes]:
+def gpu_share(slot: int, jobs: int, gpus: Sequence[str]) -> dict[str, str]:
+    """Variables that give each job one GPU in turn, and only the memory that it uses."""
+    if jobs == 1:
+        return {}
+    device = {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}
+    return device | {PREALLOCATE: os.environ.get(PREALLOCATE, "false")}
+
+
+def _gpus() -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [each for each in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if each]
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def _start(run: Run, variables: dict[str, str]) -> subprocess.Popen[bytes]:
     _log_of(run.directory).parent.mkdir(parents=True, exist_ok=True)
     with _log_of(run.directory).open("ab") as output:
-        return subprocess.Popen(run.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return subprocess.Popen(run.command, env=os.environ | variables, **streams)
 
 
 def _log_of(directory: Path) -> Path:

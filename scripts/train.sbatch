@@ -38,7 +38,7 @@ echo "job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $HOSTNAME at $(date
 step=
 trap : TERM
 trap 'kill -USR1 "$step"' USR1 USR2
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}
 srun --ntasks=1 "${command[@]}" &
 step=$!
 until wait "$step"; code=$?; ! kill -0 "$step" 2>/dev/null; do :; done

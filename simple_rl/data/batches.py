@@ -146,6 +146,26 @@ class Table(NamedTuple):
         )
 
 
+class Fence(NamedTuple):
+    """`Limits.observations`, as a cost that a learner pays and that the model never sees."""
+
+    low: Float[Array, " size"]
+    high: Float[Array, " size"]
+    inverse: Float[Array, " size"]  # Of each entry's standard deviation.
+    weight: Float[Array, ""]
+    rewards: Float[Array, " capacity"]  # The table's, less their cost.
+    reward_range: Float[Array, " 2"]
+
+    def excess(self, observation: Any) -> Any:
+        """Of each entry, in standard deviations. For NumPy and JAX alike."""
+        return ((observation - self.high).clip(0) + (self.low - observation).clip(0)) * self.inverse
+
+    def cost(self, observation: Any) -> Any:
+        """Steepest at the limit, so that no reward is worth even a little past it."""
+        excess = self.excess(observation).clip(0, 5)
+        return self.weight * (2 * excess / (excess + 0.1) + 5 * excess).sum(-1)
+
+
 class Buffer(NamedTuple):
     """All real experience. Its shapes are fixed, so a fuller one compiles nothing again."""
 
@@ -159,6 +179,15 @@ class Buffer(NamedTuple):
     has_endings: Bool[Array, ""]  # Whether an episode has terminated.
     reward_range: Float[Array, " 2"]
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.
+    reward_spread: Float[Array, ""]  # How much a step's reward can be expected to vary.
+    fence: Fence | None = None
+
+    def fenced(self) -> "Buffer":
+        """With the rewards that a learner is to go by."""
+        if self.fence is None:
+            return self
+        table = self.table._replace(rewards=self.fence.rewards)
+        return self._replace(table=table, reward_range=self.fence.reward_range)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Episodes in the env's own units, and the store that keeps them."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from simple_rl.storage import files
 from simple_rl.storage.archive import Archive, Arrays
 from simple_rl.storage.shards import Shard, encode
 
+log = logging.getLogger(__name__)
 INITIAL = -1  # The epoch of episodes that came from elsewhere.
 BUNDLED_VERSION = 2
 
@@ -86,6 +88,9 @@ class Place(NamedTuple):
     stream: int
     number: int
 
+    def __str__(self) -> str:
+        return f"episode {self.number} of epoch {self.epoch}, stream {self.stream}"
+
 
 @dataclass
 class Entry:
@@ -111,10 +116,6 @@ class EpisodeStore:
             self._open(name, vouched.get(name, 0))
 
     @property
-    def shards(self) -> list[Shard]:
-        return list(self._shards.values())
-
-    @property
     def epochs(self) -> list[int]:
         return sorted(self._epochs)
 
@@ -132,6 +133,40 @@ class EpisodeStore:
         content = b"".join(encode("episode", record, BUNDLED_VERSION) for record in records)
         files.write_atomically(self._folder / name, content)
         self._open(name)
+
+    def drop_tails(self, salvage: bool) -> None:
+        """Cuts off what follows each shard's last whole record.
+
+        Where real steps cannot be taken again, those behind a damaged record are kept, and the
+        episode that it was part of becomes two.
+        """
+        for name, shard in self._shards.copy().items():
+            stranded = list(shard.stranded()) if files.size_of(shard.path) > shard.size else []
+            if stranded:
+                fate = "are kept" if salvage else "will be taken again"
+                log.warning(
+                    "%s is damaged at byte %d; the %d whole records after that %s",
+                    *(shard.path, shard.size, len(stranded), fate),
+                )
+            if stranded and salvage:
+                whole = shard.path.read_bytes()[: shard.size]
+                files.write_atomically(shard.path, whole + self._renumbered(stranded))
+                for offset, record in shard.scan():
+                    if offset >= len(whole):
+                        self._note(offset, record)
+            files.cut(self._folder / name, shard.size)
+
+    def _renumbered(self, stranded: list[tuple[bool, Archive]]) -> bytes:
+        content, old, new, broken = [], None, None, False
+        for after_loss, (arrays, notes) in stranded:
+            place = Place(*notes["place"])
+            if after_loss or place != old:
+                last = new if new and new.epoch == place.epoch else self.latest(*place[:2])
+                old, broken = place, after_loss
+                new = place._replace(number=last.number + 1 if last else 0)
+            notes = {x: notes[x] for x in notes if not (broken and x == "continues")}
+            content.append(encode("episode", Archive(arrays, notes | {"place": new})))
+        return b"".join(content)
 
     def entries(self, epoch: int) -> dict[Place, Entry]:
         return dict(sorted(self._epochs.get(epoch, {}).copy().items()))

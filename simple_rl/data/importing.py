@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from simple_rl.data.episodes import Bundle, Episode, EpisodeStore
 from simple_rl.envs import images, spaces
-from simple_rl.envs.codec import Codecs, Field
+from simple_rl.envs.codec import Codecs, Field, MaskField
 from simple_rl.process.errors import UsageError, missing_extra, suggestion
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
@@ -78,6 +78,9 @@ def _take(arrays: Mapping[str, Any], fields: list[Field], steps: int, prefix: st
     for field in fields:
         name, shape = prefix + field.name, (steps, *field.shape)
         name = D4RL[name] if name not in arrays and D4RL.get(name, "") in arrays else name
+        if name not in arrays and isinstance(field, MaskField):
+            taken[field.name] = field.check(None, (steps,))
+            continue
         if name not in arrays:
             raise ValueError(
                 f"{name} is missing, with shape {shape}; there are {', '.join(arrays)}"
@@ -195,7 +198,7 @@ def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
     for codec, theirs in zip(
         codecs, (storage.observation_space, storage.action_space), strict=True
     ):
-        if _outline(codec.space) != _outline(theirs):
+        if spaces.outline(codec.space) != spaces.outline(theirs):
             raise ValueError(
                 f"it was recorded in the space {theirs}, and the env's is {codec.space}"
             )
@@ -208,10 +211,3 @@ def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
         arrays |= codecs.action.split(each["actions"], (steps,))
         arrays["rewards"] = np.asarray(each["rewards"])
         yield Episode(arrays, any(each["terminations"][-1:]), any(each["truncations"][-1:]))
-
-
-def _outline(space: spaces.Space) -> list[Any]:
-    """A data set may hold the env's values in another type, or within other bounds."""
-    keys = ("shape", "n", "nvec", "start")
-    records = [(path, spaces.to_json(leaf)) for path, leaf in spaces.leaves(space)]
-    return [(path, [record.get(key) for key in keys]) for path, record in records]

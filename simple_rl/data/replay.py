@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.config.kinds import Range, Size
-from simple_rl.data.batches import Buffer, Pool, Table
+from simple_rl.data.batches import Buffer, Fence, Pool, Table
 from simple_rl.data.episodes import Bundle, Episode
-from simple_rl.envs.codec import Codecs
+from simple_rl.envs.codec import LARGEST, Codecs
 from simple_rl.envs.layouts import VECTOR
-from simple_rl.process.errors import check_memory
+from simple_rl.process.machine import check_memory
 
 EARLY_ROWS = 2000
 MOST_MEASURED = 200_000  # Steps of a log, from which its statistics are taken.
@@ -198,6 +198,10 @@ class Replay:
         usable = is_step
         if self._bad_readings == "avoided":
             usable = is_step & ~np.roll(table.missing.any(1), -1) & ~table.missing.any(1)
+        # A well-kept loop logs small errors, but a setpoint may go wherever the reading has been.
+        tracked = [entry for entry, *_ in self._codecs.observation.layout.tracks]
+        varying = table.observations[: self.rows, tracked] if tracked else trained_on[:, None]
+        spread = _floats((varying.std(0).sum() if len(varying) else 0) or scale)
         return Buffer(
             table,
             training=self._pool(usable & ~table.held_out),
@@ -209,7 +213,23 @@ class Replay:
             has_endings=has_endings,
             reward_range=_floats([rewards.min(initial=0), rewards.max(initial=0)]),
             episode_length=_floats(length),
+            reward_spread=spread,
+            fence=self._fence(max(scale, spread)),
         )
+
+    def _fence(self, weight: float) -> Fence | None:
+        table, layout = self._table, self._codecs.observation.layout
+        if not layout.limits:
+            return None
+        low, high = np.full((2, layout.size), [[-LARGEST], [LARGEST]])
+        for entry, *ends in layout.limits:
+            low[entry], high[entry] = ends
+        deviation = table.observations[: max(self.rows, 1)].std(0, dtype=float)
+        inverse = 1 / np.where(deviation > 0, deviation, 1)
+        fence = Fence(*map(_floats, (low, high, inverse, weight, 0, 0)))
+        costs = np.roll(fence.cost(table.observations), -1) * (table.remaining > 0)
+        rewards = _floats(table.rewards - costs)
+        return fence._replace(rewards=rewards, reward_range=_floats([rewards.min(), rewards.max()]))
 
     def step_rows(self) -> NDArray[np.int32]:
         """The row of each step, in order."""

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from simple_rl.envs import spaces
 from simple_rl.envs.images import Framing, Images, looks_like_image, only_image
 from simple_rl.envs.layouts import VECTOR, Layout, Layouts, Part
+from simple_rl.envs.spaces import MASK
 from simple_rl.process.errors import UsageError, suggestion
 from simple_rl.storage.archive import Arrays
 
-MARKS = ("given", "setpoints")  # Of a layout. The spaces do not say them.
+# Of the two layouts. The spaces do not say them.
+MARKS = ("given", "setpoints", "limits", "tracks"), ("rates", "mask")
 MAX_FEATURES = 50_000
 LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this means "unbounded".
 
@@ -98,13 +100,36 @@ class Field:
         return value.round().astype(np.int32) if self.whole else value
 
 
+class MaskField(Field):
+    """An action mask that comes beside the observation, and is kept as one more part of it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__("observations", (MASK,), gym_spaces.MultiBinary(size))
+
+    def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
+        """With none, all is allowed."""
+        if value is None:
+            return np.ones((*leading, self.size), self.dtype)
+        return super().check(value if leading else flat_mask(value), leading)
+
+
+def flat_mask(value: Any) -> NDArray[Any]:
+    """One for each discrete entry, as Gymnasium has them, is joined into one."""
+    parts = value if isinstance(value, list | tuple) and len(value) else [value]
+    return np.concatenate([np.ravel(part) for part in parts])
+
+
 class Codec:
     """Actions are scaled to [-1, 1]. Observations keep their units."""
 
     images: Images | None = None
+    beside: MaskField | None = None
+    role: str = "observations"
 
-    def __init__(self, space: spaces.Space, role: Literal["observations", "actions"]) -> None:
-        self.space = space
+    def __init__(
+        self, space: spaces.Space, role: Literal["observations", "actions"], mask: int = 0
+    ) -> None:
+        self.space, self.role, self.beside = space, role, MaskField(mask) if mask else None
         leaves = [each for each in spaces.leaves(space) if not self._is_image(each[1])]
         features = sum(_features(leaf) for _, leaf in leaves)
         if (
@@ -117,6 +142,7 @@ class Codec:
                 f"the limits are 1 to {MAX_FEATURES:,} in at most {spaces.MAX_FIELDS:,} parts"
             )
         fields = [Field(role, path, leaf) for path, leaf in leaves]
+        fields += [self.beside] if self.beside else []
         if len({field.name for field in fields}) < len(fields):
             raise UsageError(f"two parts of the {role} have the same name; avoid '/' in Dict keys")
         self.fields = sorted(fields, key=lambda field: field.discrete)
@@ -131,13 +157,13 @@ class Codec:
     def _is_image(self, leaf: spaces.Space) -> bool:
         return self.images is not None and looks_like_image(leaf)
 
-    def split(self, value: Any, leading: tuple[int, ...] = ()) -> Arrays:
+    def split(self, value: Any, leading: tuple[int, ...] = (), mask: Any = None) -> Arrays:
         """Checked copies of a value's fields, by name."""
         arrays = {}
         for field in self.fields:
-            part = value
+            part, path = (mask, ()) if field is self.beside else (value, field.path)
             try:
-                for key in field.path:
+                for key in path:
                     part = part[key]
             except (KeyError, IndexError, TypeError):
                 raise ValueError(f"{field.name} is missing") from None
@@ -174,17 +200,20 @@ class Codec:
     def entries(self, keys: Iterable[str | int]) -> tuple[int, ...]:
         """Of the flat array: for keys of a Dict, with '/' between levels, or positions in a Box."""
         flat_box = isinstance(self.space, gym_spaces.Box) and not self.layout.frame
+        size = self.fields[0].size
         found: set[int] = set()
         for key in keys:
             named = {x.name.partition("/")[2]: x.entries for x in self.layout.parts if x.entries}
             chosen = [n for x, at in named.items() for n in at if f"{x}/".startswith(f"{key}/")]
             chosen = list(named.get(str(key), chosen))
-            if flat_box and isinstance(key, int) and -self.layout.size <= key < self.layout.size:
-                chosen = [key % self.layout.size]
+            if flat_box and isinstance(key, int) and -size <= key < size:
+                chosen = [key % size]
             if not chosen or key == "":
-                there = f"positions 0 to {self.layout.size - 1}" if flat_box else list(named)
+                there = (
+                    f"positions 0 to {size - 1}" if flat_box else [*filter(None, named)] or "none"
+                )
                 raise UsageError(
-                    f"the observation has no part {key!r} of numbers; it has {there}"
+                    f"the {self.role[:-1]} has no part {key!r} of numbers; it has {there}"
                     + suggestion(str(key), named)
                 )
             found.update(chosen)
@@ -275,35 +304,40 @@ class Codecs(NamedTuple):
         actions: spaces.Space,
         images: Images | None = None,
         given: Iterable[str | int] = (),
-        setpoints: Iterable[str] = (),
+        mask_beside: bool = False,
     ) -> "Codecs":
+        acting = Codec(actions, "actions")
         parts = [leaf for _, leaf in spaces.leaves(observations)]
         if images is None:
-            codec = Codec(observations, "observations")
+            codec = Codec(observations, "observations", sum(acting.layout.classes) * mask_beside)
         elif len(parts) > 1 and any(map(looks_like_image, parts)):
             codec = MixedCodec(observations, images)
         else:
             codec = ImageCodec(observations, images)
-        codec.layout = dataclasses.replace(
-            codec.layout, given=codec.entries(given), setpoints=codec.entries(setpoints)
-        )
-        return cls(codec, Codec(actions, "actions"))
+        codec.layout = dataclasses.replace(codec.layout, given=codec.entries(given))
+        mask = next((x.entries for x in codec.layout.parts if x.name == f"observations/{MASK}"), ())
+        if len(mask) == sum(acting.layout.classes):
+            acting.layout = dataclasses.replace(acting.layout, mask=tuple(mask))
+        return cls(codec, acting)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Codecs":
         images = Images(**record["images"]) if "images" in record else None
         observations, actions = (spaces.from_json(record[role]) for role in cls._fields)
-        codecs = cls.of(observations, actions, images)
-        marks: Any = {name: tuple(record.get(name, ())) for name in MARKS}
-        codecs.observation.layout = dataclasses.replace(codecs.observation.layout, **marks)
+        codecs = cls.of(observations, actions, images, (), record.get("mask_beside", False))
+        for codec, names in zip(codecs, MARKS, strict=True):
+            marks: Any = {name: _frozen(record.get(name, [])) for name in names}
+            codec.layout = dataclasses.replace(codec.layout, **marks)
         return codecs
 
     def to_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {
             role: spaces.to_json(codec.space) for role, codec in self._asdict().items()
         }
-        images, layout = self.observation.images, self.observation.layout
-        record |= {name: list(entries) for name in MARKS if (entries := getattr(layout, name))}
+        for layout, names in zip(self.layouts, MARKS, strict=True):
+            record |= {name: marks for name in names if (marks := getattr(layout, name))}
+        images = self.observation.images
+        record |= {"mask_beside": True} if self.observation.beside else {}
         return record | ({"images": dataclasses.asdict(images)} if images else {})
 
     @property
@@ -311,14 +345,23 @@ class Codecs(NamedTuple):
         return Layouts(self.observation.layout, self.action.layout)
 
     def check_same(self, other: "Codecs", whose: str) -> None:
+        """The bounds of vector observations may differ, as where they come from an env's data."""
         for role, ours, theirs in zip(self._fields, self, other, strict=True):
-            if spaces.to_json(ours.space) != spaces.to_json(theirs.space):
+            more = ["type", "dtype", *["low", "high"] * (role == "action" or bool(ours.images))]
+            if spaces.outline(ours.space, *more) != spaces.outline(theirs.space, *more):
                 raise UsageError(
                     f"the env's {role} space is {ours.space}, but that of {whose} is {theirs.space}"
                 )
-        if self.observation.layout.parts != other.observation.layout.parts:
-            here, there = (x.observation.layout.frame or "vectors" for x in (self, other))
+        frames = [
+            [x.frame for x in each.observation.layout.parts if x.frame] for each in (self, other)
+        ]
+        if frames[0] != frames[1]:
+            here, there = (x[0] if x else "vectors" for x in frames)
             raise UsageError(f"the observations are read as {here}, but by {whose} as {there}")
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def _bounds(space: spaces.Space) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -70,6 +70,8 @@ class Atari100k(gymnasium.Wrapper[Any, Any, Any, Any]):
             total += float(reward)
             if terminated or truncated:
                 break
+        if np.ndim(screen) == 1:  # The console's memory.
+            return screen, total, terminated, truncated, info
         # Some games draw a thing only in every other frame.
         return np.maximum(screens[-2:][0], screen), total, terminated, truncated, info
 

@@ -13,6 +13,8 @@ from simple_rl.envs import spaces
 from simple_rl.process.errors import UsageError
 
 MAX_CHANNELS = 64
+AXES = (2, 3, 4)  # With four, the first is that of stacked images.
+GREY = np.array([[19595], [38470], [7471]], np.float32) / 2**16  # Pillow's, after ITU-R 601.
 Side = Annotated[int, Range(1, 512)]
 
 
@@ -33,7 +35,7 @@ class FrameShape(NamedTuple):
 
 def looks_like_image(space: spaces.Space) -> bool:
     """Small grids of numbers, and any that bytes might not do justice to, count as vectors."""
-    if not isinstance(space, Box) or len(space.shape) not in (2, 3):
+    if not isinstance(space, Box) or len(space.shape) not in AXES:
         return False
     *sides, channels = _channels_last(space.shape, None)
     smallest = 16 if np.dtype(space.dtype).kind == "f" else 8
@@ -51,9 +53,9 @@ def only_image(space: spaces.Space) -> tuple[spaces.Path, Box]:
             "gymnasium.wrappers.TransformObservation to keep the image alone, with any numbers "
             "painted into further channels; or pass --config base to read it all as one vector"
         )
-    if not isinstance(leaf, Box) or len(leaf.shape) not in (2, 3) or not leaf.is_bounded():
+    if not isinstance(leaf, Box) or len(leaf.shape) not in AXES or not leaf.is_bounded():
         raise UsageError(
-            f"these settings need images, as a bounded Box of two or three axes, but the "
+            f"these settings need images, as a bounded Box of two to four axes, but the "
             f"observations are {space}; for vectors pass --config base"
         )
     return path, leaf
@@ -66,7 +68,7 @@ class Framing:
         self._space = space
         self._whole = height, width, channels = _channels_last(space.shape, settings.channels_first)
         self._moved = _is_channels_first(space.shape, settings.channels_first)
-        self._greyed = settings.grey and channels == 3
+        self._greyed = settings.grey and channels == 3 and len(space.shape) == 3
         if channels > MAX_CHANNELS:
             raise UsageError(f"the images have {channels} channels; the limit is {MAX_CHANNELS}")
         if isinstance(settings.size, int):
@@ -84,25 +86,51 @@ class Framing:
 
     def __str__(self) -> str:
         order = "first" if self._moved else "last"
-        layout = f", with channels {order}," if len(self._space.shape) == 3 else ""
+        layout = f", with channels {order}," if len(self._space.shape) > 2 else ""
         return f"images of {self._space.shape}{layout} become frames of {self.shape[:3]}"
 
     def frame(self, image: NDArray[Any]) -> NDArray[np.uint8]:
         if image.dtype != np.uint8 or (self._low, self._gain) != (0, 1):
             image = np.rint((image - self._low) * self._gain).clip(0, self.shape.levels - 1)
-        image = np.atleast_3d(np.moveaxis(image, 0, -1) if self._moved else image).astype(np.uint8)
+        image = np.moveaxis(image, -3, -1) if self._moved else image
+        image = np.concatenate(image, axis=-1) if image.ndim == 4 else np.atleast_3d(image)
+        image = image.astype(np.uint8)
         if self._greyed:
             image = np.asarray(Image.fromarray(image).convert("L"))[..., None]
         # Unlike a box filter, this keeps where within a pixel a small thing is.
         return _resized(image, self.shape[:2], Image.Resampling.BILINEAR)
 
+    def traced(self, image: Any) -> Any:
+        """`frame` in plain arithmetic, for an array of floats that JAX is tracing."""
+        xp = image.__array_namespace__()
+        image = ((image - self._low) * self._gain).round().clip(0, self.shape.levels - 1)
+        image = xp.moveaxis(image, -3, -1) if self._moved else image
+        image = (xp.moveaxis(image, 0, -2) if image.ndim == 4 else image).reshape(self._whole)
+        if self._greyed:
+            image = xp.floor(image @ GREY + 0.5)
+        for axis in (1, 0):  # Pillow rounds after each.
+            if self._whole[axis] != self.shape[axis]:
+                weights = _bilinear(self._whole[axis], self.shape[axis])
+                image = xp.moveaxis(
+                    xp.floor(xp.moveaxis(image, axis, -1) @ weights + 0.5), -1, axis
+                )
+        return image.astype(np.uint8)
+
     def image(self, frame: NDArray[np.uint8]) -> NDArray[Any]:
         """A member of the space. What resizing and greying took does not come back."""
         enlarged = _resized(frame, self._whole[:2], Image.Resampling.NEAREST)
         image = np.broadcast_to(enlarged, self._whole) / self._gain + self._low
-        image = (np.moveaxis(image, -1, 0) if self._moved else image).reshape(self._space.shape)
+        if len(self._space.shape) == 4:
+            image = np.stack(np.split(image, self._space.shape[0], axis=-1))
+        image = (np.moveaxis(image, -1, -3) if self._moved else image).reshape(self._space.shape)
         image = image if np.dtype(self._space.dtype).kind == "f" else np.rint(image)
         return np.asarray(image.clip(self._space.low, self._space.high), self._space.dtype)
+
+
+def _bilinear(before: int, after: int) -> NDArray[np.float32]:
+    """[before, after]: what Pillow makes of each single pixel of a row."""
+    pixels = Image.fromarray(np.eye(before, dtype=np.float32))
+    return np.asarray(pixels.resize((after, before), Image.Resampling.BILINEAR))
 
 
 def _resized(
@@ -118,12 +146,16 @@ def _resized(
 
 def _is_channels_first(shape: tuple[int, ...], stated: bool | None) -> bool:
     """Unless stated: two equal neighbours are the sides, or else the shorter end is no side."""
+    shape = shape[-3:]
     if len(shape) == 2 or stated is not None:
         return len(shape) == 3 and bool(stated)
     return shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
 
 
 def _channels_last(shape: tuple[int, ...], stated: bool | None) -> tuple[int, int, int]:
+    if len(shape) == 4:
+        height, width, channels = _channels_last(shape[1:], stated)
+        return height, width, shape[0] * channels
     if _is_channels_first(shape, stated):
         return shape[1], shape[2], shape[0]
     return shape[0], shape[1], (*shape, 1)[2]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from simple_rl.envs.images import FrameShape
 
 VECTOR = "vector"  # Beside images, the name of the flat array that holds all other parts.
+FREE = 2.0  # As a rate, the whole range. As an earlier action, the mark that there was none.
 
 
 class Part(NamedTuple):
@@ -36,6 +37,13 @@ class Layout:
     parts: tuple[Part, ...] = ()
     given: tuple[int, ...] = ()  # The entries that actions do not move.
     setpoints: tuple[int, ...] = ()  # Those of them that move nothing themselves.
+    limits: tuple[tuple[int, float, float], ...] = ()  # An entry, and where it is to stay.
+    # An entry, and what it is to follow: another entry, or where that is None, a number.
+    tracks: tuple[tuple[int, int | None, float], ...] = ()
+    # Of actions: the most that each real entry may move in a step, if any is limited; and the
+    # entries of the observation that say which classes are allowed.
+    rates: tuple[float, ...] = ()
+    mask: tuple[int, ...] = ()
 
     @property
     def mixed(self) -> bool:
@@ -79,9 +87,28 @@ class Layout:
         return np.isin(np.arange(self.size), self.given)
 
     @property
+    def readings(self) -> NDArray[np.int64]:
+        """For a setpoint, the entry that follows it, and for any other entry, itself."""
+        followers = {target: entry for entry, target, _ in self.tracks if target in self.setpoints}
+        return np.array([followers.get(entry, entry) for entry in range(self.size)], int)
+
+    @property
     def blank(self) -> NDArray[np.float32]:
-        """Stands for the action before an episode's first: zeros, and no class."""
-        return np.array([0] * self.reals + [-1] * len(self.classes), np.float32)
+        """Stands for the action before an episode's first: zeros or `FREE`, and no class."""
+        reals = [FREE * (rate < FREE) for rate in self.rates] or [0] * self.reals
+        return np.array([*reals, *[-1] * len(self.classes)], np.float32)
+
+    def window(self, previous: Any) -> tuple[Any, Any]:
+        """The lowest and the highest real entries that may follow. For NumPy and JAX alike."""
+        reals = previous[..., : self.reals]
+        reach = np.array(self.rates or FREE, np.float32) + np.float32(2 * FREE) * (reals > 1.5)
+        return (reals - reach).clip(-1, 1), (reals + reach).clip(-1, 1)
+
+    def allowed(self, observation: Any) -> Any:
+        """Which classes may be taken. An entry that would have none has all."""
+        marked = observation[..., np.array(self.mask)] > 0.5
+        entry = np.repeat(np.arange(len(self.classes)), self.classes)
+        return marked | (marked @ np.float32(entry[:, None] == entry) == 0)
 
     def uniform(self, generator: np.random.Generator) -> NDArray[np.float32]:
         reals = generator.uniform(self.low, self.high)

@@ -18,7 +18,7 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
     """shimmy has an adapter for each generation of gym, but one env may mix the two."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env = _without_checker(env)
         self.observation_space = _convert_space(env.observation_space)
         self.action_space = _convert_space(env.action_space)
         self.render_mode = getattr(env, "render_mode", None)
@@ -46,10 +46,20 @@ class LegacyEnv(gymnasium.Env[Any, Any]):
         return observation, reward, ends[0], ends[1], info
 
     def render(self) -> Any:
-        return self._env.render()
+        by_mode = "mode" in inspect.signature(self._env.unwrapped.render).parameters
+        return self._env.unwrapped.render(mode="rgb_array") if by_mode else self._env.render()
 
     def close(self) -> None:
         self._env.close()
+
+
+def _without_checker(env: Any) -> Any:
+    """The one that `gym.make` adds needs NumPy 1."""
+    if isinstance(env, gym.wrappers.env_checker.PassiveEnvChecker):
+        return env.env
+    if isinstance(env, gym.Wrapper):
+        env.env = _without_checker(env.env)
+    return env
 
 
 def make(entry: Any, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:

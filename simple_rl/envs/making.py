@@ -12,9 +12,9 @@ from typing import Any
 
 import gymnasium
 
-from simple_rl.config.kinds import Depth
+from simple_rl.config.kinds import Count, Depth, Positive, Weight
 from simple_rl.envs import games, wrappers
-from simple_rl.process.errors import Error, UsageError, missing_extra, suggestion
+from simple_rl.process.errors import Error, Interrupted, UsageError, missing_extra, suggestion
 
 GymEnv = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
@@ -32,6 +32,26 @@ class Env:
     action_repeat: Depth = 1
     reset_options: dict[str, Any] | None = None
     given: tuple[str | int, ...] = ()  # Keys of a Dict, or positions in a flat Box.
+    in_process: bool = False
+    step_seconds: Positive | None = None
+    retries: Count = 0
+    grace_seconds: Weight = 60.0  # For hardware to finish its step and close, after a stop signal.
+    resources: dict[str, Any] | None = None  # Of each copy on Ray, such as {'CPU': 2}.
+
+    def __post_init__(self) -> None:
+        for name, amount in (self.resources or {}).items():
+            if not isinstance(name, str) or type(amount) not in (int, float) or amount < 0:
+                raise ValueError(
+                    f"resources must give names their amounts, not {name!r}: {amount!r}"
+                )
+
+    @property
+    def grace(self) -> float:
+        return 0.0 if self.repeatable else self.grace_seconds
+
+
+# These say where and how an env is run, and change no result.
+HOSTING = ("in_process", "step_seconds", "retries", "grace_seconds", "resources")
 
 
 class EnvError(Error):
@@ -51,30 +71,45 @@ def anchored(env_id: str, folder: Path) -> str:
     return f"{(folder / path if (folder / path).exists() else path).resolve()}:{name}"
 
 
-def maker(settings: Env, factory: Factory | None = None, **extra: Any) -> Callable[[], GymEnv]:
+def is_callers(settings: Env, factory: Factory | None) -> bool:
+    """Whether the env may lean on the state of the program that asks for it."""
+    if factory or settings.legacy_gym:
+        return bool(factory) or "gym" in sys.modules
+    spec = next((x for x in gymnasium.registry.values() if settings.id in (x.id, x.name)), None)
+    if spec is None or spec.namespace in games.FAMILIES or games.is_atari(spec.id):
+        return False
+    return not str(spec.entry_point).startswith("gymnasium.")
+
+
+def maker(settings: Env, factory: Factory | None = None) -> Callable[[], GymEnv]:
     """A function that makes the env, in this process or in a worker."""
     source: Any = factory
     if factory is None and not settings.legacy_gym:
         # A worker has not run the script that registered the id, so it gets the whole entry.
         source = gymnasium.registry.get(settings.id or "")
     protocol = games.ATARI_100K if settings.atari_100k and games.is_atari(settings.id) else {}
-    return functools.partial(
-        _make_wrapped, settings, source, {**protocol, **settings.kwargs, **extra}
-    )
+    return functools.partial(_make_wrapped, settings, source, {**protocol, **settings.kwargs})
 
 
-def check_named(settings: Env) -> tuple[str, str]:
+def check_named(settings: Env, registered: bool = True) -> tuple[str, str]:
     """The id's module or file, and its name, checked as far as can be without running anything."""
     if settings.id is None:
         raise UsageError("no env is named: give --env, or set Env.id")
     module, _, name = settings.id.rpartition(":")
     if module.endswith(".py") and not Path(module).is_file():
         raise UsageError(f"the env's file {module} does not exist")
-    return module, name if module or settings.legacy_gym else _registered(name)
+    return module, name if module or settings.legacy_gym or not registered else _registered(name)
 
 
 def _make_wrapped(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
-    env = games.wrapped(_make(settings, source, kwargs), settings.atari_100k)
+    try:
+        env = _make(settings, source, kwargs)
+    except UsageError as error:
+        if "keyword argument 'render_mode'" not in str(error):
+            raise
+        # An old env is told at each call how to render.
+        env = _make(settings, source, {x: kwargs[x] for x in kwargs if x != "render_mode"})
+    env = games.wrapped(env, settings.atari_100k)
     if settings.reset_options is not None:
         env = wrappers.ResetOptions(env, settings.reset_options)
     return wrappers.RepeatAction(env, settings.action_repeat) if settings.action_repeat > 1 else env
@@ -101,7 +136,9 @@ def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
         raise UsageError(f"the env {settings.id} lacks a package: {error}") from error
     except Error:
         raise
-    except Exception as error:
+    except Interrupted:
+        raise
+    except (Exception, SystemExit) as error:
         if isinstance(error, TypeError) and any(
             f"keyword argument {key!r}" in str(error) for key in kwargs
         ):
@@ -140,12 +177,18 @@ def _factory_in(path: Path, name: str) -> Factory:
 
 @functools.cache
 def _load(path: Path, modified: int) -> Any:
-    """Runs the file once for each version of it, with its neighbours importable."""
-    specification = importlib.util.spec_from_file_location(f"simple_rl_env_{path.stem}", path)
-    assert specification is not None and specification.loader is not None
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    """Runs the file once for each version of it, with its neighbours importable.
+
+    It gets its own name where that is free, so that a process which it spawns can import it.
+    """
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    free = path.stem.isidentifier() and path.stem not in sys.modules
+    own = free and (found := importlib.util.find_spec(path.stem)) and found.origin == str(path)
+    name = path.stem if own else f"simple_rl_env_{path.stem}"
+    specification = importlib.util.spec_from_file_location(name, path)
+    assert specification is not None and specification.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module
 

@@ -1,7 +1,6 @@
 """Plays one episode in a real env, and checks all that the env returns."""
 
 import math
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from simple_rl.envs.codec import LARGEST, Codecs
 from simple_rl.envs.layouts import Layout
 from simple_rl.envs.making import EnvError
+from simple_rl.envs.spaces import MASK
 from simple_rl.process import seeds
-from simple_rl.process.errors import UsageError
 from simple_rl.process.signals import stop
 from simple_rl.storage.archive import Arrays
 
@@ -30,7 +29,6 @@ class Player(Protocol):
 class Steppable(Protocol):
     def reset(self, *, seed: int) -> tuple[Any, Any]: ...
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]: ...
-    def close(self) -> None: ...
 
 
 class Step(NamedTuple):
@@ -49,10 +47,36 @@ def random_player(actions: Layout, longest_hold: int = 1) -> Player:
     """
 
     def begin(seed: int, earlier: Earlier = ()) -> Choose:
-        chosen = held(actions.uniform, np.random.default_rng(seed), longest_hold)
-        return lambda _: next(chosen)
+        generator, previous = np.random.default_rng(seed), actions.blank
+        wishes = held(actions.uniform, generator, longest_hold)
+
+        def choose(observation: NDArray[Any]) -> NDArray[Any]:
+            nonlocal previous
+            previous = _permitted(actions, next(wishes), previous, observation, generator)
+            return previous
+
+        return choose
 
     return begin
+
+
+def _permitted(
+    layout: Layout,
+    wish: NDArray[Any],
+    previous: NDArray[Any],
+    observation: NDArray[Any],
+    generator: np.random.Generator,
+) -> NDArray[Any]:
+    """As near to the wish as the rates allow, and with a masked class drawn anew."""
+    action = wish.copy()
+    if layout.rates:
+        action[: layout.reals] = action[: layout.reals].clip(*layout.window(previous))
+    if layout.mask:
+        rows = np.split(layout.allowed(observation), np.cumsum(layout.classes)[:-1])
+        for entry, allowed in enumerate(rows, layout.reals):
+            if not allowed[int(action[entry])]:
+                action[entry] = generator.choice(np.flatnonzero(allowed))
+    return action
 
 
 def held(
@@ -73,9 +97,9 @@ def play(
 def begun(env: Steppable, codecs: Codecs, seed: int, name: str) -> Arrays:
     """The first observation."""
     stop.check()
-    with _blamed(f"{name}, at its reset"):
-        value = env.reset(seed=seed)[0]
-    return _checked(codecs, value, 0, f"{name}, at its reset")
+    with blamed(f"{name}, at its reset"):
+        value, info = env.reset(seed=seed)
+    return _checked(codecs, value, 0, info, f"{name}, at its reset")[0]
 
 
 def play_on(
@@ -92,31 +116,33 @@ def play_on(
 def stepped(env: Steppable, codecs: Codecs, observation: Arrays, action: Any, where: str) -> Step:
     stop.check()
     recorded = codecs.action.split(action)  # Before the env can change it in place.
-    with _blamed(where):
-        value, reward, terminated, truncated, _ = env.step(action)
-        reward = float(np.asarray(reward).item())
-        terminated, truncated = bool(terminated), bool(truncated)
-    following = _checked(codecs, value, reward, where)
-    return Step(observation, recorded, reward, following, terminated, truncated)
+    with blamed(where):
+        value, reward, terminated, truncated, info = env.step(action)
+    following, reward = _checked(codecs, value, reward, info, where)
+    return Step(observation, recorded, reward, following, bool(terminated), bool(truncated))
 
 
-def _checked(codecs: Codecs, observation: Any, reward: float, where: str) -> Arrays:
+def _checked(
+    codecs: Codecs, observation: Any, reward: Any, info: dict[str, Any], where: str
+) -> tuple[Arrays, float]:
     try:
-        if not math.fabs(reward) < LARGEST:
+        rewards = np.asarray(reward)
+        if rewards.size != 1:
+            raise ValueError(
+                f"the reward has shape {rewards.shape}, and must be one number. Weigh its parts "
+                "into one, in the env or with gymnasium.wrappers.TransformReward"
+            )
+        if rewards.dtype.kind not in "biuf" or not math.fabs(rewards.item()) < LARGEST:
             raise ValueError(f"the reward is {reward}")
-        return codecs.observation.split(observation)
+        return codecs.observation.split(observation, mask=info.get(MASK)), float(rewards.item())
     except ValueError as error:
         raise EnvError(f"the env returned a bad value in {where}: {error}") from error
 
 
 @contextmanager
-def _blamed(where: str) -> Iterator[None]:
+def blamed(where: str) -> Iterator[None]:
     try:
         yield
-    except UsageError:
-        raise
-    except EnvError as error:  # From a worker, with the traceback from there.
-        raise EnvError(f"the env failed in {where}:\n{error}") from error
-    except Exception as error:
+    except EnvError as error:
         stop.check()  # A simulator may die of the very signal that asks us to stop.
-        raise EnvError(f"the env failed in {where}:\n{traceback.format_exc().rstrip()}") from error
+        raise type(error)(f"the env failed in {where}:\n{error}") from error.__cause__

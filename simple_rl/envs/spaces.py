@@ -11,6 +11,7 @@ from simple_rl.process.errors import UsageError
 
 MAX_NESTING = 16
 MAX_FIELDS = 1_000
+MASK = "action_mask"  # Its key, in an info or in a Dict observation.
 
 Space = spaces.Space[Any]
 Path = tuple[Any, ...]
@@ -26,16 +27,16 @@ class Spaces(NamedTuple):
     has_goals: bool = False
 
 
-def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+def leaves(space: Space, path: Path = (), listed: bool = False) -> Iterator[tuple[Path, Space]]:
+    """Unless as `listed`, by name, so that the order of an env's parts does not matter."""
     if len(path) > MAX_NESTING:
         raise UsageError(f"a space nests deeper than the limit of {MAX_NESTING} levels")
     if isinstance(space, spaces.Dict):
-        # By name, so that the order in which an env lists its parts does not matter.
-        for key in sorted(space.spaces, key=str):
-            yield from leaves(space[key], (*path, key))
+        for key in space.spaces if listed else sorted(space.spaces, key=str):
+            yield from leaves(space[key], (*path, key), listed)
     elif isinstance(space, spaces.Tuple):
         for index, part in enumerate(space.spaces):
-            yield from leaves(part, (*path, index))
+            yield from leaves(part, (*path, index), listed)
     elif isinstance(space, LEAVES):
         yield path, space
     else:
@@ -54,11 +55,19 @@ def assemble(space: Space, leaf_at: Callable[[Path], Any], path: Path = ()) -> A
     return leaf_at(path)
 
 
+def outline(space: Space, *more: str) -> list[Any]:
+    """What makes two spaces alike: their parts' shapes and classes, and `more` of their records."""
+    keys = ("shape", "n", "nvec", "start", *more)
+    records = [(path, to_json(leaf)) for path, leaf in leaves(space)]
+    return [(path, [record.get(key) for key in keys]) for path, record in records]
+
+
 def to_json(space: Space) -> dict[str, Any]:
     match space:
         case spaces.Dict():
             keys = sorted(space.spaces, key=str)
-            return {"type": "Dict", "parts": [[key, to_json(space[key])] for key in keys]}
+            order = {"order": list(space.spaces)} if keys != list(space.spaces) else {}
+            return {"type": "Dict", "parts": [[x, to_json(space[x])] for x in keys], **order}
         case spaces.Tuple():
             return {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
         case spaces.Box():
@@ -77,7 +86,8 @@ def to_json(space: Space) -> dict[str, Any]:
 def from_json(record: dict[str, Any]) -> Space:
     match record["type"]:
         case "Dict":
-            return spaces.Dict([(key, from_json(part)) for key, part in record["parts"]])
+            parts = dict(record["parts"])
+            return spaces.Dict([(x, from_json(parts[x])) for x in record.get("order", parts)])
         case "Tuple":
             return spaces.Tuple(map(from_json, record["parts"]))
         case "Box":

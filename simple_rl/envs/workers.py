@@ -1,96 +1,124 @@
-"""Runs jobs on the real env: in this process, or on several copies in worker processes."""
+"""Runs jobs on copies of the real env, and does them again where a copy was lost."""
 
+import functools
+import logging
+import math
 import queue
-import signal
-import subprocess
-import sys
 import threading
-import traceback
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
-from multiprocessing.connection import Connection, Pipe
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from typing import Any, TypeVar
 
-import cloudpickle
+from simple_rl.envs import making
+from simple_rl.envs.hosts import Host, InProcess, Lost, NoRoom, Worker
+from simple_rl.envs.instances import Instance
+from simple_rl.envs.making import Env, EnvError, Factory
+from simple_rl.process.errors import UsageError
+from simple_rl.process.signals import stop
 
-from simple_rl.envs import goals, wrappers
-from simple_rl.envs.making import EnvError, GymEnv
-from simple_rl.envs.spaces import Spaces
-from simple_rl.process.signals import SIGNALS, stop
+log = logging.getLogger(__name__)
+MOST_LOSSES = 3  # Of a repeatable env's process, in a row. Each is made good unasked.
 
 Result = TypeVar("Result")
-
-
-class Instance:
-    """One open env, in this process."""
-
-    def __init__(self, env: GymEnv) -> None:
-        self._env = env
-        self.stands_at: object = None  # Whoever means to go on from here leaves a mark.
-
-    def reset(self, *, seed: int) -> Any:
-        self.stands_at = None
-        return self._call("reset", seed)
-
-    def step(self, action: Any) -> Any:
-        self.stands_at = None
-        return self._call("step", action)
-
-    def judge(self, achieved: Any, desired: Any) -> Any:
-        return self._call("judge", (achieved, desired))
-
-    def close(self) -> None:
-        self._env.close()
-
-    def _call(self, method: str, argument: Any) -> Any:
-        if method == "judge":
-            return goals.judged(self._env, *argument)
-        return self._env.reset(seed=argument) if method == "reset" else self._env.step(argument)
-
-
+# Called again after a failure, it goes on from what it had finished.
 Job = Callable[[Instance], Iterator[Result]]
 
 
 class RealEnvs:
-    """Workers only step envs. Actions are chosen here, so their number changes no result."""
+    """Hosts only step envs. Actions are chosen here, so their number and place change no result."""
 
-    def __init__(self, make: Callable[[], GymEnv], workers: int = 1) -> None:
-        first = make()
-        more = wrappers.time_limit(first), goals.has_goals(first)
-        self.spaces = Spaces(first.observation_space, first.action_space, *more)
-        self._make, self._workers = make, workers
-        self._envs = [Instance(first)]
-        if workers > 1:
+    def __init__(
+        self, settings: Env, factory: Factory | None = None, ray: str | None = None
+    ) -> None:
+        self.settings, self._stack = settings, ExitStack()
+        self._host: Callable[[], Host] = Worker
+        self._room, self.remote = math.inf, bool(ray)
+        self.instances: list[Instance] = []
+        if factory is None:
+            making.check_named(settings, registered=False)
+        if settings.in_process and (ray or settings.step_seconds):
+            raise UsageError("Env.in_process cannot go with --ray or Env.step_seconds")
+        try:
+            self._stack.enter_context(stop.granting(settings.grace))
+            there = self._join(ray) if ray else settings
+            self._make = making.maker(there, factory)
+            stays = making.is_callers(settings, factory) and not stop.owns_process
+            self._here = settings.in_process or (stays and not (ray or settings.step_seconds))
+            first = Instance(InProcess if self._here else self._host, self._make, settings)
+            self.instances = [first]
+            self.spaces = first.describe()
+        except BaseException:
             self.close()
+            raise
 
-    @property
-    def instances(self) -> list[Instance]:
-        self._envs = self._envs or [_Remote(self._make) for _ in range(self._workers)]
-        return self._envs
+    def _join(self, address: str) -> Env:
+        from simple_rl.envs.actors import Cluster
+
+        cluster = self._stack.enter_context(closing(Cluster(address, self.settings)))
+        resources = self.settings.resources or {}
+        self._host, self._room = functools.partial(cluster.host, resources), cluster.room(resources)
+        return cluster.settings_there(self.settings)
+
+    def widen(self, count: int) -> None:
+        """To so many copies, as far as there is room for them."""
+        count = 1 if self.settings.in_process else int(min(count, self._room))
+        if count > 1 and self._here:
+            self._here = False
+            self.instances.pop().close()
+        while len(self.instances) < count:
+            self.instances.append(Instance(self._host, self._make, self.settings))
 
     def run(self, jobs: Sequence[Job[Result]]) -> Generator[Result, None, None]:
         """What the jobs yield, as it comes. Each instance begins with the job of its own number."""
-        if self._workers == 1:
-            for job in jobs:
-                yield from job(self._envs[0])
-            return
-        waiting, cancelled = deque(jobs[self._workers :]), threading.Event()
+        waiting = deque(jobs)
+        while waiting and len(self.instances) > 1:
+            yield from self._side_by_side(waiting)
+        for job in waiting:
+            yield from self.persisting(job, self.instances[0])
+
+    def persisting(self, job: Job[Result], env: Instance) -> Iterator[Result]:
+        """The job, on an env that is made anew after each failure that may be retried."""
+        failures, retries = 0, self.settings.retries
+        while True:
+            try:
+                for result in job(env):
+                    failures = 0
+                    yield result
+                return
+            except EnvError as error:
+                failures += 1
+                unasked = isinstance(error, Lost) and self.settings.repeatable
+                if failures > max(retries, MOST_LOSSES * unasked):
+                    raise
+                log.warning("%s\nMaking the env anew, for retry %d", error, failures)
+                env.close()
+
+    def _side_by_side(self, waiting: deque[Job[Result]]) -> Iterator[Result]:
+        """A copy that finds no room any more puts its job back, and is dropped."""
         results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         def work(env: Instance, job: Job[Result] | None) -> None:
             try:
-                while job and not cancelled.is_set():
-                    for result in job(env):
+                while job:
+                    for result in self.persisting(job, env):
                         results.put(result)
-                        if cancelled.is_set():
-                            break
+                        if env.abandoned_at < math.inf:
+                            return
                     job = _take(waiting)
                 results.put(_FINISHED)
+            except NoRoom as error:
+                assert job is not None
+                waiting.append(job)
+                self.instances.remove(env)
+                results.put(_FINISHED if self.instances else error)
             except BaseException as error:
                 results.put(error)
 
-        pairs = zip(self.instances, jobs, strict=False)
+        envs = self.instances[: len(waiting)]
+        pairs = [(env, waiting.popleft()) for env in envs]
         threads = [threading.Thread(target=work, args=pair, daemon=True) for pair in pairs]
         for thread in threads:
             thread.start()
@@ -100,14 +128,40 @@ class RealEnvs:
                     if isinstance(result, BaseException):
                         raise result
                     yield result
+        except BaseException:
+            for env in envs:
+                env.abandoned_at = time.monotonic()
+            raise
         finally:
-            cancelled.set()
             for thread in threads:
                 thread.join()
 
     def close(self) -> None:
-        while self._envs:
-            self._envs.pop().close()
+        with self._stack, ThreadPoolExecutor(max(len(self.instances), 1)) as threads:
+            threads.map(Instance.close, self.instances[1:])
+            for first in self.instances[:1]:  # In this thread, which may be the one that made it.
+                first.close()
+
+
+class Opener:
+    """Keeps the env that was opened last, so that one made to see its spaces is not made twice."""
+
+    def __init__(self, factory: Factory | None = None, ray: str | None = None) -> None:
+        self.factory, self._ray = factory, ray
+        self._envs: RealEnvs | None = None
+
+    def __call__(self, settings: Env) -> RealEnvs:
+        if self._envs is None or repr(self._envs.settings) != repr(
+            settings
+        ):  # Arrays have no plain ==.
+            self.close()
+            self._envs = RealEnvs(settings, self.factory, self._ray)
+        return self._envs
+
+    def close(self) -> None:
+        envs, self._envs = self._envs, None
+        if envs:
+            envs.close()
 
 
 _FINISHED = object()
@@ -117,56 +171,3 @@ def _take(waiting: deque[Job[Result]]) -> Job[Result] | None:
     with suppress(IndexError):
         return waiting.popleft()
     return None
-
-
-class _Remote(Instance):
-    """An env in a new interpreter: forking JAX is unsafe, and spawning reruns a user's script."""
-
-    def __init__(self, make: Callable[[], GymEnv]) -> None:
-        self.stands_at = None
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-            )
-        self._connection.send((sys.path, cloudpickle.dumps(make)))
-
-    def close(self) -> None:
-        self._connection.close()
-        try:
-            self._process.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-
-    def _call(self, method: str, argument: Any) -> Any:
-        try:
-            self._connection.send((method, argument))
-            failure, result = self._connection.recv()
-        except (EOFError, OSError) as error:
-            stop.check()
-            raise EnvError(f"its worker died with exit code {self._process.wait()}") from error
-        if failure:
-            raise EnvError(failure)
-        return result
-
-
-def _serve(connection: Connection) -> None:
-    """Ends when the trainer hangs up or dies. The signals are the trainer's to handle."""
-    for number in SIGNALS:
-        signal.signal(number, lambda *_: None)
-    sys.path[:], make = connection.recv()
-    with closing(Instance(cloudpickle.loads(make)())) as env:
-        while True:
-            method, argument = connection.recv()
-            try:
-                result = env._call(method, argument)
-                # The info may not survive pickling.
-                connection.send((None, result if method == "judge" else (*result[:-1], {})))
-            except Exception:
-                connection.send((traceback.format_exc().rstrip(), None))
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))

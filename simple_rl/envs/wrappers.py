@@ -4,6 +4,9 @@ import copy
 from typing import Any
 
 import gymnasium
+import numpy as np
+
+from simple_rl.process.errors import missing_extra
 
 
 class ResetOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -38,3 +41,15 @@ def time_limit(env: gymnasium.Env[Any, Any]) -> int | None:
     repeat = env.action_repeat if isinstance(env, RepeatAction) else 1
     spec = env.env.spec if isinstance(env, RepeatAction) else env.spec
     return -(-spec.max_episode_steps // repeat) if spec and spec.max_episode_steps else None
+
+
+def rendered(env: gymnasium.Env[Any, Any]) -> Any:
+    """As bytes, where some envs give shades from 0 to 1."""
+    try:
+        frame: Any = env.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise missing_extra(f"--video ({error})", "render") from error
+    if frame is None or isinstance(frame, str):
+        return None
+    shades = np.asarray(frame)
+    return np.uint8(shades * 255 if shades.dtype.kind in "bf" and shades.max() <= 1 else shades)

@@ -7,6 +7,7 @@ from jaxtyping import PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Count, Share, Size
 from simple_rl.data.batches import Batch, Windows
+from simple_rl.policies.bounding import unpaced
 from simple_rl.policies.policy import ActorCritic
 from simple_rl.training.tasks import Optimizer, Task, Terms
 
@@ -24,4 +25,5 @@ class Cloning:
 
 def _loss(policy: ActorCritic, batch: Batch, keys: PRNGKeyArray) -> Terms:
     actions, _ = policy(batch.history)
-    return {"loss": -actions.log_probability(batch.actions[:, 0]), "entropy": actions.entropy()}
+    taken = unpaced(policy.layout, batch.actions[:, 0], batch.history)
+    return {"loss": -actions.log_probability(taken), "entropy": actions.entropy()}

@@ -14,6 +14,7 @@ from simple_rl.data.batches import History
 from simple_rl.envs.layouts import Layout
 from simple_rl.learners.learner import Agent, Learner, descend, minibatch_task
 from simple_rl.learners.rollouts import Rollout
+from simple_rl.policies.bounding import masked
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import ActorCritic
 from simple_rl.process.errors import UsageError
@@ -70,7 +71,8 @@ class DQN(Learner):
     ) -> Float[Array, "time batch"]:
         rewards, terminated, _ = rollout.outcomes
         following = History(*(jax.lax.collapse(x, 0, 2) for x in rollout.next_histories))
-        best = jnp.argmax(action_values(policy, following), axis=-1, keepdims=True)
+        allowed = masked(policy.layout, action_values(policy, following), following)
+        best = jnp.argmax(allowed, axis=-1, keepdims=True)
         later = _value(target, following, best).reshape(rewards.shape)
         return self.reward_scale * rewards + self.discount * jnp.where(terminated, 0, later)
 

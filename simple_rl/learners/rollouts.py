@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from simple_rl.data.batches import History, Observations, Table
 from simple_rl.learners.returns import Outcomes, Series
+from simple_rl.policies.bounding import unpaced
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import ActorCritic
 from simple_rl.training.tasks import batch_size
@@ -78,7 +79,7 @@ def recorded(
     """Consecutive real steps that this very policy took, as a batch of one."""
     histories, following = (table.history(each, policy.frames) for each in (rows, rows + 1))
     actions, features = policy(histories)
-    action = actions.unclip(table.actions[rows], key)
+    action = actions.unclip(unpaced(policy.layout, table.actions[rows], histories), key)
     outcomes = Outcomes(table.rewards[rows], table.terminated[rows], table.remaining[rows] == 1)
     choice = histories, action, actions.log_probability(action), policy.value_head(features)
     rollout = Rollout(*choice, outcomes, following, policy.value(following))

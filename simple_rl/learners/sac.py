@@ -99,7 +99,7 @@ class SAC(Algorithm):
         return Memory(
             critics=networks,
             targets=networks,
-            actor_optimizer=_task(self.optimizer).start(policy),
+            actor_optimizer=Task.of(self.optimizer).start(policy),
             critic_optimizer=_task(self.critic_optimizer).start(networks),
             log_temperatures=jnp.full(2, math.log(FIRST_TEMPERATURE), jnp.float32),
             trust=Trust(*jnp.zeros(4)),
@@ -124,7 +124,7 @@ class SAC(Algorithm):
             return self._actor_loss(ours, experience, memory, actor_key)
 
         gradients, (entropies, report, dreamed) = jax.grad(objective, has_aux=True)(policy)
-        task, rate = _task(self.optimizer), clock.rate_factor
+        task, rate = Task.of(self.optimizer), clock.rate_factor
         policy, actor_optimizer, norms = apply_gradients(
             task,
             policy,

@@ -1,5 +1,6 @@
 """A log's rows as the spaces and the episodes that a run is made of."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from simple_rl.data.episodes import Bundle
 from simple_rl.data.replay import filled
+from simple_rl.envs.codec import Codec
 from simple_rl.envs.spaces import Spaces
 from simple_rl.logs.settings import Log
 from simple_rl.process.errors import UsageError
@@ -40,7 +42,22 @@ def spaces_of(records: list["Record"], log: Log) -> Spaces:
         low, high = bounds or (np.nanmin(seen), np.nanmax(seen))
         actions[name] = gym_spaces.Box(np.float32(low), np.float32(high), ())
     observations = {name: gym_spaces.Box(-np.inf, np.inf, ()) for name in log.observed}
-    return Spaces(gym_spaces.Dict(dict(observations)), gym_spaces.Dict(dict(actions)))
+    seeing, acting = (gym_spaces.Dict(list(each.items())) for each in (observations, actions))
+    return Spaces(seeing, acting)
+
+
+def mark_tracks(codec: Codec, log: Log) -> None:
+    def entry(name: Any) -> int:
+        return codec.entries([name])[0]
+
+    tracks = [
+        (entry(name), entry(target), 0.0)
+        if isinstance(target, str)
+        else (entry(name), None, target)
+        for name, target in log.track.items()
+    ]
+    marks: Any = {"setpoints": codec.entries(log.setpoints), "tracks": tuple(tracks)}
+    codec.layout = dataclasses.replace(codec.layout, **marks)
 
 
 def bundles(records: list["Record"], log: Log) -> list[Bundle]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from simple_rl.networks.layers import Generator, parameter
-from simple_rl.process.errors import check_memory
+from simple_rl.process.machine import check_memory
 
 Grid = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "size size inputs outputs"]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Summary
 from simple_rl.envs.layouts import Layout, Layouts
-from simple_rl.process.errors import check_memory
+from simple_rl.process.machine import check_memory
 from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Frozen
 

@@ -14,7 +14,8 @@ from simple_rl.config.kinds import Depth, Range, Width
 from simple_rl.envs.layouts import Layouts
 from simple_rl.networks.layers import Linear, parameter, rms_norm
 from simple_rl.networks.serializers import Serializers
-from simple_rl.process.errors import UsageError, check_memory
+from simple_rl.process.errors import UsageError
+from simple_rl.process.machine import check_memory
 from simple_rl.training.memory import recomputed
 
 MAX_SYMBOLS = 2048

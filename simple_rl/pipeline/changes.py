@@ -1,11 +1,12 @@
 """Which changes of settings a run that has begun can take."""
 
+from simple_rl.envs.making import HOSTING
 from simple_rl.pipeline.request import stored
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.process.errors import UsageError
 from simple_rl.storage.directory import RunDirectory
 
-HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers")
+HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers", *(f"Env.{name}" for name in HOSTING))
 READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model", "Log.")  # Too late to change.
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from simple_rl.data.episodes import Episode, Place
 from simple_rl.envs.codec import Codecs
+from simple_rl.envs.instances import Instance
 from simple_rl.envs.playing import Earlier, Player, begun, play_on, random_player, stepped
-from simple_rl.envs.workers import Instance
 from simple_rl.pipeline.mode import Mode, Run, Span, Work
 from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
@@ -41,13 +41,10 @@ class Collect(Mode):
         left = total - self._store.steps(span.epoch)
         jobs = []
         for stream in range(streams):
-            done = [
-                e.steps for at, e in self._store.entries(span.epoch).items() if at.stream == stream
-            ]
-            steps = min(max(len(range(stream, total, streams)) - sum(done), 0), max(left, 0))
+            done = sum(self._stored(span.epoch, stream))
+            steps = min(max(len(range(stream, total, streams)) - done, 0), max(left, 0))
             left -= steps
-            place = Place(span.epoch, stream, len(done))
-            jobs.append(functools.partial(self._stream, player, place, steps))
+            jobs.append(functools.partial(self._stream, player, span.epoch, stream, done + steps))
         now = span.first + self._store.steps(span.epoch)
         yield state, now, {}
         assert self.run.envs is not None
@@ -91,14 +88,21 @@ class Collect(Mode):
             return random_player(action, settings.longest_hold if moves else 1)
         return acting.player(state.agent.policy, settings.collection_sampling, settings.noise_hold)
 
-    def _stream(self, player: Player, place: Place, left: int, env: Instance) -> Iterator[int]:
+    def _stored(self, epoch: int, stream: int) -> list[int]:
+        """The steps of each of a stream's episodes."""
+        return [x.steps for at, x in self._store.entries(epoch).items() if at.stream == stream]
+
+    def _stream(
+        self, player: Player, epoch: int, stream: int, total: int, env: Instance
+    ) -> Iterator[int]:
         """Yields the number of steps each time that it stores some."""
+        stored = self._stored(epoch, stream)
+        place, left = Place(epoch, stream, len(stored)), total - sum(stored)
         codecs, limit = self.run.codecs, sys.maxsize
         if self.settings.continue_episodes and not self.run.time_limit:
             limit = LONGEST_EPISODE
         while left:
-            name = f"episode {place.number} of epoch {place.epoch}, stream {place.stream}"
-            seed = self._seed(place)
+            name, seed = str(place), seed_at(self.settings.seed, place)
             if so_far := self._taken_up(env, place, limit):
                 observation, done = _observation(so_far, codecs, -1), so_far.steps
                 earlier = _latest_steps(so_far, codecs, self.settings.policy.frames - 1)
@@ -113,9 +117,6 @@ class Collect(Mode):
                 left -= len(piece)
                 yield len(piece)
             env.stands_at, place = place, place._replace(number=place.number + 1)
-
-    def _seed(self, place: Place) -> int:
-        return seeds.derive(self.settings.seed, "collect", *place)
 
     def _taken_up(self, env: Instance, place: Place, limit: int) -> Episode | None:
         """The episode that the last epoch left unfinished, with the env standing at its end."""
@@ -138,11 +139,8 @@ class Collect(Mode):
 
     def _retraced(self, env: Instance, episode: Episode, place: Place) -> bool:
         """An env's state cannot be saved, but its seed and the stored actions lead back to it."""
-        codecs, name = (
-            self.run.codecs,
-            f"the repeat of episode {place.number} of epoch {place.epoch}",
-        )
-        observation = begun(env, codecs, self._seed(place), name)
+        codecs, name = self.run.codecs, f"the repeat of {place}"
+        observation = begun(env, codecs, seed_at(self.settings.seed, place), name)
         for index in range(episode.steps + 1):
             stored = _observation(episode, codecs, index)
             if any((observation[part] != stored[part]).any() for part in stored):
@@ -158,6 +156,10 @@ class Collect(Mode):
                 observation = step.next_observation
                 self.run.repeated_steps[place.stream] += 1
         return True
+
+
+def seed_at(seed: int, place: Place) -> int:
+    return seeds.derive(seed, "collect", *place)
 
 
 def _observation(episode: Episode, codecs: Codecs, index: int) -> Arrays:

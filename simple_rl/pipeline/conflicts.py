@@ -3,10 +3,12 @@
 import logging
 
 from simple_rl.learners.awr import AWR
+from simple_rl.learners.backprop import Backprop
 from simple_rl.learners.dqn import DQN
 from simple_rl.learners.learner import Learner
 from simple_rl.learners.sac import SAC
 from simple_rl.pipeline.settings import SimPLe
+from simple_rl.policies.controller import Controller
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.process.errors import UsageError
 from simple_rl.world.model import members_of
@@ -23,7 +25,9 @@ def check(settings: SimPLe) -> None:
     misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
     learns_offline = settings.model or settings.off_policy
     soft = isinstance(settings.learner, SAC), isinstance(settings.policy, SquashedPolicy)
-    built_in = isinstance(settings.learner, SAC | AWR | Learner)
+    built_in = isinstance(settings.learner, SAC | AWR | Backprop | Learner)
+    analytic = isinstance(settings.learner, Backprop), isinstance(settings.policy, Controller)
+    limits = settings.limits
     table = settings.log
     problems = {
         "Log has columns but no file: give --log, or set Log.files": table.columns
@@ -34,8 +38,21 @@ def check(settings: SimPLe) -> None:
         "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
         "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
         "and from base for other learners and policies": built_in and soft[0] != soft[1],
+        "Backprop and Controller work only with each other, and with a model: bind both "
+        "SimPLe.learner and SimPLe.policy": (built_in and analytic[0] != analytic[1])
+        or (analytic[0] and not settings.dreams_in(0)),
+        "DQN takes one Discrete action, which has no rate: Limits.rate is for Box actions": (
+            limits.rate and isinstance(settings.learner, DQN)
+        ),
+        "Cloning only imitates, so it cannot learn to keep Limits.observations": (
+            limits.observations and settings.offline and not learns_offline
+        ),
+        "Limits are for a policy, and this run trains none: give Log.track, Log.reward or "
+        "SimPLe.reward_fn": (limits.rate or limits.observations)
+        and table.files
+        and not settings.trains_policy,
         "Cloning.steps needs a policy such as MLPPolicy; start from the preset base": (
-            soft[1] and settings.cloning.steps
+            (soft[1] or analytic[1]) and settings.cloning.steps
         ),
         "SimPLe.continue_episodes, noise_hold and relabel are for learners that do not need the "
         "policy's own latest steps": settings.on_policy_in(0)

@@ -1,5 +1,6 @@
 """Joins a policy and a world model, which know nothing of each other. All of it is pure."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import ActorCritic, Policy
 from simple_rl.training import devices
 from simple_rl.world.model import WorldModel
+from simple_rl.world.recurrent import RecurrentModel
 from simple_rl.world.simulator import Dream, Rules, Simulator
 
 WHOLE_EPISODES, WHOLE_EPISODES_OF_FRAMES = 20, 2
@@ -70,12 +72,20 @@ class Dreamer:
 
     def experience(self, learned: Learned, iteration: Int[Array, ""]) -> Experience:
         rollout = functools.partial(self.rollout, learned, iteration)
-        return Experience(learned.buffer, self.world.simulator(learned), rollout)
+        simulator = self._simulator(learned)
+        return Experience(simulator.buffer, simulator, rollout)
+
+    def _simulator(self, learned: Learned) -> Simulator:
+        model, buffer = learned
+        if isinstance(model, RecurrentModel):
+            model = model.among(range(model.settings.members - model.settings.judges))
+        simulator = self.world.simulator(Learned(model, buffer.fenced()))
+        return dataclasses.replace(simulator, fenced=True)
 
     def rollout(
         self, learned: Learned, iteration: Int[Array, ""], policy: ActorCritic, key: PRNGKeyArray
     ) -> Rollout:
-        simulator, dreams = self.world.simulator(learned), self.dreams
+        simulator, dreams = self._simulator(learned), self.dreams
         weight = self._disagreement_weight(learned.buffer, iteration)
 
         def reset(key: PRNGKeyArray) -> tuple[Dream, History]:

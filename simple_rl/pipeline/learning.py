@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 from simple_rl.data.batches import Buffer
 from simple_rl.data.episodes import INITIAL
 from simple_rl.learners import rollouts
+from simple_rl.learners.backprop import Backprop
 from simple_rl.learners.learner import Agent, Algorithm, Experience, Learner
 from simple_rl.learners.sac import SAC
 from simple_rl.pipeline import dreaming
@@ -49,7 +50,7 @@ class TrainPolicy(Mode):
 
     def _final_rate(self, epoch: int) -> float:
         learner = self.settings.learner
-        return learner.final_rate if isinstance(learner, SAC) else 1.0
+        return learner.final_rate if isinstance(learner, SAC | Backprop) else 1.0
 
     def distributions(self, state: State, span: Span) -> Arrays:
         return trees.to_arrays({"weights": state.agent.policy})
@@ -118,6 +119,8 @@ class TrainWithModel(TrainPolicy):
     def finish(self, state: State, span: Span) -> Row:
         assert state.model is not None
         run = self.run
+        if self.settings.log.files:  # It has no episodes to compare a return with.
+            return {}
         length = min(run.time_limit or run.replay.longest_episode, LONGEST_DREAM)
         arrays = devices.replicate((Learned(state.model.weights, run.buffer), state.agent.policy))
         seed = np.uint32(seeds.derive(self.settings.seed, "dreamed return", span.epoch))
@@ -192,7 +195,7 @@ def _with_model(
 def _on_real(
     learner: Algorithm, agent: Agent, data: tuple[Buffer, Int[Array, " steps"]], clock: Clock
 ) -> tuple[Agent, Scalars]:
-    buffer, newest = data
+    buffer, newest = data[0].fenced(), data[1]
     rollout = functools.partial(rollouts.recorded, buffer.table, newest)
     return learner.learn_from(agent, Experience(buffer, None, rollout), clock)
 

@@ -1,18 +1,16 @@
 """Opens a run for training: every check comes first, and only then is anything written."""
 
 import logging
-import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from simple_rl.data.episodes import INITIAL
 from simple_rl.data.goals import Hindsight
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
-from simple_rl.envs import goals, images, making
 from simple_rl.envs.codec import Codecs, ImageCodec
-from simple_rl.envs.spaces import Spaces
-from simple_rl.envs.workers import RealEnvs
+from simple_rl.envs.workers import Opener, RealEnvs
 from simple_rl.pipeline import changes, sources
 from simple_rl.pipeline.mode import Run
 from simple_rl.pipeline.run_files import RunFiles
@@ -25,7 +23,9 @@ from simple_rl.pipeline.state import (
     stored_codecs,
     with_earlier_model,
 )
-from simple_rl.process.errors import UsageError, check_memory
+from simple_rl.process import machine
+from simple_rl.process.errors import UsageError
+from simple_rl.process.machine import check_memory
 from simple_rl.process.signals import stop
 from simple_rl.storage import trees
 from simple_rl.storage.directory import RunDirectory
@@ -34,14 +34,14 @@ from simple_rl.training import devices
 from simple_rl.world.simulator import Rules
 
 log = logging.getLogger(__name__)
-BYTES_OF_ACTIVATIONS = 1000  # For one example, at the very least.
+BYTES_OF_ACTIVATIONS = 1400  # For one example, at the very least.
 
 
 @contextmanager
 def opened(
     resolved: Resolved,
     directory: RunDirectory,
-    factory: making.Factory | None = None,
+    opener: Opener,
     accept_changes: bool = False,
     acting: Codecs | None = None,
 ) -> Iterator[tuple[Run, State] | None]:
@@ -68,17 +68,17 @@ def opened(
             yield None
             return
 
-        envs = stack.enter_context(_envs(settings, factory))
+        stack.callback(opener.close)  # Before the lock is given up.
+        envs = _envs(settings, opener)
         has_episodes = bool(files.episodes.entries(INITIAL))
         source = (
             Source(envs.spaces) if envs else sources.without_env(settings, directory, has_episodes)
         )
         relabel, time_limit = _hindsight(settings, envs), source.spaces.time_limit
-        codecs = _codecs(settings, source.spaces, relabels=bool(relabel))
-        if resuming:
-            codecs.check_same(stored_codecs(directory), f"the run {directory.path}")
-        if acting:
-            codecs.check_same(acting, "the policy")
+        earlier = stored_codecs(directory) if resuming else acting
+        codecs = sources.codecs_of(settings, source.spaces, bool(relabel), envs, earlier)
+        if earlier:
+            codecs.check_same(earlier, f"the run {directory.path}" if resuming else "the policy")
         initial, facts = list(source.bundles), source.log
         del source
         if settings.initial_episodes and not has_episodes:
@@ -93,9 +93,14 @@ def opened(
                 "\n".join([*lines, f"({error})"]) if changed else str(error)
             ) from error
 
+        if settings.log.files and settings.reward_fn:
+            rules = Rules(codecs, settings.reward_fn)
+            initial = [sources.rewarded(bundle, codecs, rules) for bundle in initial]
+
         stop.check()
         if not resuming:
             stack.enter_context(directory.locked())
+            stack.callback(opener.close)
             directory.check_still_new()
         stack.enter_context(files.writing(codecs, time_limit, facts))
         if initial:
@@ -109,36 +114,30 @@ def opened(
         )
 
 
-def _envs(
-    settings: SimPLe, factory: making.Factory | None
-) -> AbstractContextManager[RealEnvs | None]:
-    named = factory or settings.env.id
+def _envs(settings: SimPLe, opener: Opener) -> RealEnvs | None:
+    named = opener.factory or settings.env.id
     if settings.log.files and named:
         raise UsageError(
             "give a log or an env, not both; an env's steps go in SimPLe.initial_episodes"
         )
     if not named and settings.offline and not settings.eval.episodes:
-        return nullcontext()
+        return None
+    envs = opener(settings.env)
     # An episode that goes on needs its env to itself, or each epoch repeats its steps.
-    usual = settings.real_streams if settings.continue_episodes else os.cpu_count() or 1
-    workers = min(settings.real_workers or usual, settings.real_streams)
-    return closing(RealEnvs(making.maker(settings.env, factory), workers))
-
-
-def _codecs(settings: SimPLe, spaces: Spaces, relabels: bool) -> Codecs:
-    given = [*settings.env.given, *settings.log.known, *[goals.DESIRED] * relabels]
-    codecs = Codecs.of(
-        spaces.observation, spaces.action, settings.images, given, settings.log.setpoints
-    )
-    if codecs.observation.layout.mixed:
-        images.only_image(spaces.observation)  # No model or policy reads such a tree yet.
-    return codecs
+    usual = settings.real_streams if settings.continue_episodes or envs.remote else machine.cores()
+    envs.widen(min(settings.real_workers or usual, settings.real_streams))
+    return envs
 
 
 def _hindsight(settings: SimPLe, envs: RealEnvs | None) -> Hindsight | None:
     if not (settings.relabel and envs and envs.spaces.has_goals):
         return None
-    return Hindsight(lambda *pair: envs.instances[0].judge(*pair), settings.relabel, settings.seed)
+
+    def judge(achieved: Any, desired: Any) -> Any:
+        [found] = envs.run([lambda env: iter([env.judge(achieved, desired)])])
+        return found
+
+    return Hindsight(judge, settings.relabel, settings.seed)
 
 
 def _state(settings: SimPLe, codecs: Codecs, files: RunFiles) -> State:

@@ -146,8 +146,11 @@ def _flat(codec: Codec, value: Any, leading: int) -> Any:
     if codec.layout.frame:
         rows = len(_part(value, codec.fields[0]))
         return jnp.asarray(codec.encode(codec.split(value, (rows,))))
-    parts = []
+    parts: list[Array] = []
     for field in codec.fields:
+        if field is codec.beside:
+            parts.append(jnp.ones((len(parts[0]), field.size)))
+            continue
         array = jnp.asarray(_part(value, field), jnp.float32)
         if array.shape[leading:] != field.shape or array.ndim < leading:
             axes = ["rows"] if leading == 1 else ["candidates", "steps"]

@@ -1,10 +1,9 @@
 """Which preset a run gets when none is named."""
 
-from contextlib import closing
-
 from simple_rl.config import reading
 from simple_rl.config.binding import Builder
 from simple_rl.envs import games, images, making, spaces
+from simple_rl.envs.workers import Opener
 from simple_rl.pipeline.settings import KNOWN
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
@@ -23,8 +22,8 @@ PARTS_OF_GENERAL = {
 }
 
 
-def fitting(asked: reading.Config, env: str | making.Factory | None) -> str:
-    """The games are known by name. Any other env is made for a moment, to see its spaces."""
+def fitting(asked: reading.Config, opener: Opener) -> str:
+    """The games are known by name. Any other env is opened, to see its spaces."""
     if names_log(asked):
         return "log"
     settings: making.Env = Builder(asked, KNOWN).build(reading.Reference("Env", call=True))
@@ -32,7 +31,7 @@ def fitting(asked: reading.Config, env: str | making.Factory | None) -> str:
         return "atari_cpu"
     if "MinAtar/" in (settings.id or ""):
         return "minatar"
-    if settings.id is None and not callable(env):  # The spaces will come with the episodes.
+    if settings.id is None and not opener.factory:  # The spaces will come with the episodes.
         source = asked.bindings.get("SimPLe.initial_episodes")
         run = RunDirectory(str(source.value)) if source else None
         return (
@@ -40,8 +39,7 @@ def fitting(asked: reading.Config, env: str | making.Factory | None) -> str:
             if run and run.begun and "images" in Manifest.read(run).spaces
             else for_vectors(asked)
         )
-    with closing(making.maker(settings, env if callable(env) else None)()) as made:
-        parts = [leaf for _, leaf in spaces.leaves(made.observation_space)]
+    parts = [leaf for _, leaf in spaces.leaves(opener(settings).spaces.observation)]
     return "images" if any(map(images.looks_like_image, parts)) else for_vectors(asked)
 
 

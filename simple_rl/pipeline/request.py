@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from simple_rl.config import reading
 from simple_rl.envs import making
+from simple_rl.envs.workers import Opener
 from simple_rl.pipeline import budget, conflicts, presets
 from simple_rl.pipeline.settings import Resolved, resolve
 from simple_rl.process.errors import UsageError
@@ -25,7 +27,9 @@ def requested(
     env: str | making.Factory | None,
     steps: int | None = None,
     log: Sequence[reading.Source] = (),
+    opener: Opener | None = None,
 ) -> tuple[Resolved, RunDirectory]:
+    """If the env has to be looked at, it stays open in `opener`."""
     short: dict[str, Any] = {} if seed is None else {"SimPLe.seed": int(seed)}
     if steps is not None:
         if budget.EPOCHS in reading.read([], bindings).bindings:
@@ -45,7 +49,9 @@ def requested(
         # A run that has begun is asked first, so that no env is made beside a live one.
         asked = _anchored(reading.read([], lines))
         directory = directory or _default_directory(sources, env, asked)
-        source = _own_config(directory) if directory.begun else presets.fitting(asked, env)
+        with closing(Opener(env if callable(env) else None)) as own:
+            begun = directory.begun
+            source = _own_config(directory) if begun else presets.fitting(asked, opener or own)
         table = reading.read([source], lines)
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
     folders = _import_folders([run for run in runs if run])
@@ -55,6 +61,12 @@ def requested(
         before = stored(directory).settings if directory.begun else None
         epochs = budget.in_epochs(table, resolved.settings, before, read_counters(directory))
         table.bindings |= {key: reading.Binding(x, "--steps", True) for key, x in epochs.items()}
+        resolved = resolve(table, folders)
+    if resolved.settings.limits.rate and resolved.settings.policy.frames < 2:
+        # A policy can keep a rate only if it remembers its last action.
+        name = type(resolved.settings.policy).__name__
+        key = "Transformer.history" if name == "TransformerPolicy" else f"{name}.frames"
+        table.bindings[key] = reading.Binding(2, "Limits.rate", True)
         resolved = resolve(table, folders)
     conflicts.check(resolved.settings)
     return resolved, directory

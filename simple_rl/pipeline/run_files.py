@@ -1,6 +1,7 @@
 """The one owner of a run's files. Nothing else writes in its directory."""
 
 import dataclasses
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from simple_rl.pipeline.state import POLICY_WEIGHTS, State
 from simple_rl.policies.saved import policy_bytes, portable
 from simple_rl.process.errors import DamageError, Error
 from simple_rl.process.signals import stop
-from simple_rl.storage import files, metrics, trees
+from simple_rl.storage import archive, files, metrics, trees
 from simple_rl.storage.archive import Archive, Arrays
 from simple_rl.storage.checkpoints import Checkpoint, check_finite
 from simple_rl.storage.counters import Counters
@@ -24,6 +25,8 @@ from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.restarter import RECORD, ModeLog
 from simple_rl.storage.shards import Shard
 
+log = logging.getLogger(__name__)
+
 
 class RunFiles:
     """Making one reads and checks the whole run, and changes nothing."""
@@ -31,14 +34,14 @@ class RunFiles:
     def __init__(self, directory: RunDirectory, resolved: Resolved) -> None:
         self.directory, self._resolved = directory, resolved
         self._saved_at = time.monotonic()
-        modes = ModeLog.read(directory.checkpoints)
         self.journal = Journal(directory.checkpoints, directory.metrics, self._read_logs)
+        self._modes = None  # The Restarter's record, unless it is damaged.
+        with suppress(DamageError):
+            self._modes = ModeLog.read(directory.checkpoints)
         if self.journal.saved is None:
-            if modes.beginnings or files.size_of(directory.metrics):
+            if not self._modes or self._modes.beginnings or files.size_of(directory.metrics):
                 raise DamageError(f"the checkpoints are gone from {directory.checkpoints}")
             self._read_logs(Checkpoint(0, {}, {}))
-        elif modes.local_steps(self.journal.step) != Counter(self.counters.local_steps):
-            raise DamageError(f"{directory.checkpoints / RECORD} is missing or is another run's")
 
     @property
     def finished(self) -> bool:
@@ -46,21 +49,25 @@ class RunFiles:
 
     @contextmanager
     def writing(
-        self, codecs: Codecs, time_limit: int | None, log: dict[str, Any] | None
+        self, codecs: Codecs, time_limit: int | None, facts: dict[str, Any] | None
     ) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
         directory, resolved, self._codecs = self.directory, self._resolved, codecs
         with directory.signed():
             folders, n_epochs = list(map(str, resolved.folders)), resolved.settings.n_epochs
-            manifest = Manifest(resolved.text, n_epochs, folders, codecs.to_json(), time_limit, log)
+            manifest = Manifest(
+                resolved.text, n_epochs, folders, codecs.to_json(), time_limit, facts
+            )
             manifest.write(directory)
             directory.tidy()
             board, began = None, directory.manifest.stat().st_mtime
             if resolved.settings.saving.tensorboard:
                 board = metrics.RunBoard(directory.board, began)
             self.journal.rewind(board)
-            for shard in [self._evaluations, *self.episodes.shards]:
-                files.cut(shard.path, shard.size)
+            files.cut(self._evaluations.path, self._evaluations.size)
+            self.episodes.drop_tails(salvage=not resolved.settings.env.repeatable)
+            self._mend_modes()
+            self._mend_best_policy()
             if self.journal.saved and self.finished:
                 self._export(self.journal.saved.arrays)
             try:
@@ -69,6 +76,27 @@ class RunFiles:
                 with suppress(Error):
                     files.write_atomically(directory.failure, f"{error}\n".encode())
                 raise
+
+    def _mend_modes(self) -> None:
+        """The checkpoint has the counts too."""
+        counts, folder = self.counters.local_steps, self.directory.checkpoints
+        if not self._modes or self._modes.local_steps(self.journal.step) != Counter(counts):
+            log.warning("%s is damaged or missing, and is written again", folder / RECORD)
+            ModeLog(earlier=dict(counts)).write(folder)
+
+    def _mend_best_policy(self) -> None:
+        path, counters = self.directory.best_policy, self.counters
+        if counters.best_return is None:
+            return
+        with suppress(Error, FileNotFoundError):
+            archive.unpack("policy", path.read_bytes(), path)
+            return
+        if self.journal.saved and self.finished and counters.eval_return == counters.best_return:
+            log.warning("%s is damaged or missing, and is written again", path)
+            self._export(self.journal.saved.arrays, best=True)
+        else:
+            log.warning("%s is damaged or missing; the next evaluation will replace it", path)
+            counters.best_return = None
 
     @property
     def due(self) -> bool:
@@ -101,9 +129,8 @@ class RunFiles:
             return
         check_finite(arrays)
         weights, env = trees.under(POLICY_WEIGHTS, arrays), portable(settings.env)
-        content = policy_bytes(
-            weights, settings.policy, self._codecs, settings.eval.temperature, env
-        )
+        facts = self._codecs, settings.eval.temperature, env, bool(settings.log.files)
+        content = policy_bytes(weights, settings.policy, *facts)
         files.write_if_changed(directory.best_policy if best else directory.policy, content)
 
     def _read_logs(self, checkpoint: Checkpoint) -> None:

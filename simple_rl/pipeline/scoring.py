@@ -1,25 +1,28 @@
 """`evaluate`: scores a saved policy in the real env."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from simple_rl.config import reading
 from simple_rl.config.binding import Builder
 from simple_rl.envs import making
 from simple_rl.envs.codec import Codecs
+from simple_rl.envs.instances import Instance
+from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline import evaluating, request
 from simple_rl.pipeline.settings import Eval
 from simple_rl.policies.saved import load_policy
 from simple_rl.process import progress, seeds
-from simple_rl.process.errors import UsageError, missing_extra
+from simple_rl.process.errors import UsageError
 from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 
 
@@ -47,20 +50,23 @@ def evaluate(
     settings = _with_bindings(settings, bindings)
     if settings.id is None:
         raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")
-    images = policy.codecs.observation.images
+    if on_frame:
+        settings = dataclasses.replace(
+            settings, kwargs=settings.kwargs | {"render_mode": "rgb_array"}
+        )
     limit, scores = max_steps or limit, []
-    rendering: dict[str, Any] = {"render_mode": "rgb_array"} if on_frame else {}
-    with closing(making.maker(settings, **rendering)()) as made:
-        codecs = Codecs.of(made.observation_space, made.action_space, images)
+
+    def episode(number: int, env: Instance) -> Iterator[Row]:
+        played = _Filmed(env, on_frame) if on_frame and number == 0 else env
+        episode_seed, name = seeds.derive(seed, "evaluate", number), f"episode {number}"
+        yield evaluating.score(played, policy.codecs, policy.player, episode_seed, limit, name)
+
+    with closing(RealEnvs(settings)) as envs, progress.bar("evaluate", 0, episodes) as show:
+        codecs = Codecs.of(*envs.spaces[:2], policy.codecs.observation.images)
         codecs.check_same(policy.codecs, "the policy")
-        with progress.bar("evaluate", 0, episodes) as show:
-            for number in range(episodes):
-                played = _Filmed(made, on_frame) if on_frame and number == 0 else made
-                episode_seed, name = seeds.derive(seed, "evaluate", number), f"episode {number}"
-                scores.append(
-                    evaluating.score(played, codecs, policy.player, episode_seed, limit, name)
-                )
-                show(number + 1)
+        for score in envs.run([functools.partial(episode, n) for n in range(episodes)]):
+            scores.append(score)
+            show(len(scores))
     evaluating.warn_of_cut(scores, limit)
     returns = [score["return"] for score in scores]
     return {
@@ -80,15 +86,14 @@ def _with_bindings(env: making.Env, bindings: Sequence[str]) -> making.Env:
     return dataclasses.replace(env, **{name: getattr(given, name) for name in names})
 
 
-class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: making.GymEnv, on_frame: Callable[[Any], None]) -> None:
-        super().__init__(env)
-        self._on_frame = on_frame
+class _Filmed:
+    def __init__(self, env: Instance, on_frame: Callable[[Any], None]) -> None:
+        self._env, self._on_frame = env, on_frame
+
+    def reset(self, *, seed: int) -> Any:
+        return self._env.reset(seed=seed)
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        try:
-            self._on_frame(self.env.render())
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise missing_extra(f"--video ({error})", "render") from error
+        result = self._env.step(action)
+        self._on_frame(self._env.render())
         return result

@@ -12,8 +12,10 @@ from simple_rl.config.kinds import Count, Depth, Positive, Range, Share, Size, W
 from simple_rl.config.reading import Config, Reference
 from simple_rl.data.replay import HeldOut
 from simple_rl.envs.images import Images
+from simple_rl.envs.limits import Limits
 from simple_rl.envs.making import Env
 from simple_rl.learners.awr import AWR
+from simple_rl.learners.backprop import Backprop
 from simple_rl.learners.cloning import Cloning
 from simple_rl.learners.dqn import DQN
 from simple_rl.learners.learner import Algorithm
@@ -114,6 +116,7 @@ class SimPLe:
     learner: Algorithm = part("PPO", PPO())
     env: Env = part("Env", Env())
     log: Log = part("Log", Log())
+    limits: Limits = part("Limits", Limits())
     images: Images | None = None
     trainer: Trainer = part("world_model/Trainer", Trainer())
     dreams: Dreams = part("Dreams", Dreams())
@@ -156,9 +159,9 @@ class SimPLe:
 
 
 CONFIGURABLES = (
-    *(SimPLe, Env, Log, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
+    *(SimPLe, Env, Log, Limits, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
     *(Ensemble, Recurrent, Serialized, Transformer, Branching, Video),
-    *(PPO, DQN, REINFORCE, AWR, SAC, Cloning, *ARCHITECTURES.values()),
+    *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
 )
 KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}
 

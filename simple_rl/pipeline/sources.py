@@ -1,19 +1,34 @@
 """Where a run's spaces and first episodes come from: an env, a plant's log, or another run."""
 
+import functools
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simple_rl.data.episodes import Bundle
-from simple_rl.envs.spaces import Spaces
+import numpy as np
+
+from simple_rl.data.episodes import Bundle, Place
+from simple_rl.data.replay import filled
+from simple_rl.envs import goals, images
+from simple_rl.envs.codec import Codecs, flat_mask
+from simple_rl.envs.instances import Instance
+from simple_rl.envs.playing import blamed
+from simple_rl.envs.spaces import MASK, Spaces
+from simple_rl.envs.workers import RealEnvs
 from simple_rl.logs import excitation, steps
+from simple_rl.pipeline import collecting
 from simple_rl.pipeline.settings import SimPLe
 from simple_rl.pipeline.state import stored_codecs
 from simple_rl.process.errors import UsageError
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
+from simple_rl.training import devices
+from simple_rl.world.model import Prediction
+from simple_rl.world.simulator import Rules
 
 log = logging.getLogger(__name__)
+FIRST = Place(0, 0, 0)
 
 
 class Source(NamedTuple):
@@ -33,6 +48,62 @@ def without_env(settings: SimPLe, directory: RunDirectory, has_episodes: bool) -
         )
     (observation, action), manifest = stored_codecs(source), Manifest.read(source)
     return Source(Spaces(observation.space, action.space, manifest.time_limit), log=manifest.log)
+
+
+def codecs_of(
+    settings: SimPLe, spaces: Spaces, relabels: bool, envs: RealEnvs | None, earlier: Codecs | None
+) -> Codecs:
+    """Masks stay as in `earlier`, those of the run itself or of the policy that is to act."""
+    given = [*settings.env.given, *settings.log.known, *[goals.DESIRED] * relabels]
+    read = functools.partial(Codecs.of, spaces.observation, spaces.action, settings.images, given)
+    codecs = read()
+    if codecs.observation.layout.mixed:
+        images.only_image(spaces.observation)  # No model or policy reads such a tree yet.
+    if earlier is None and settings.initial_model:
+        earlier = stored_codecs(RunDirectory.existing(settings.initial_model))
+    if earlier.observation.beside if earlier else _has_mask_beside(settings, codecs, envs):
+        codecs = read(mask_beside=True)
+    steps.mark_tracks(codecs.observation, settings.log)
+    settings.limits.mark(codecs)
+    return codecs
+
+
+def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: RealEnvs | None) -> bool:
+    """Only a reset can tell. It is that of the first episode, which then goes on from it."""
+    classes = sum(codecs.layouts.action.classes)
+    if not classes or codecs.layouts.action.mask:
+        return False
+    if envs is None or (settings.offline and not settings.eval.episodes):
+        source = RunDirectory(settings.initial_episodes or "")
+        return source.begun and bool(stored_codecs(source).observation.beside)
+
+    def first_info(env: Instance) -> Iterator[dict[str, Any]]:
+        with blamed(f"{FIRST}, at its reset"):
+            yield env.foresee(collecting.seed_at(settings.seed, FIRST))[1]
+
+    [info] = envs.run([first_info])
+    named = any(part.name == f"observations/{MASK}" for part in codecs.layouts.observation.parts)
+    if MASK not in info and not named:
+        return False
+    if codecs.observation.images:
+        log.warning("the env's action mask is ignored, since its observations are images")
+    elif named or len(flat_mask(info[MASK])) != classes:
+        log.warning("the env's action mask is ignored: it needs %d entries, one a class", classes)
+    else:
+        return True
+    return False
+
+
+def rewarded(bundle: Bundle, codecs: Codecs, rules: Rules) -> Bundle:
+    """A log's steps with the rewards of `SimPLe.reward_fn`, which set the scale of all costs."""
+    seen = np.apply_along_axis(filled, 0, codecs.observation.encode(bundle.arrays))
+    rows, nothing = np.arange(bundle.steps) + bundle.positions()[0], np.zeros(bundle.steps)
+    steps: Any = seen[rows], codecs.action.encode(bundle.arrays), seen[rows + 1], nothing
+    with devices.single_precision():
+        rewards = rules.apply(
+            steps[0], steps[1], Prediction(steps[2], steps[3], steps[3], {})
+        ).reward
+    return bundle._replace(arrays=bundle.arrays | {"rewards": np.asarray(rewards, float)})
 
 
 def warn_if_changed(manifest: Manifest, directory: RunDirectory) -> None:

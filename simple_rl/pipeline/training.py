@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from simple_rl.config.reading import Source
 from simple_rl.envs import making
 from simple_rl.envs.playing import random_player
+from simple_rl.envs.workers import Opener
 from simple_rl.pipeline import driver, request
 from simple_rl.pipeline.collecting import Collect
 from simple_rl.pipeline.opening import opened
@@ -29,6 +31,7 @@ def train(
     callback: driver.Callback | None = None,
     steps: int | None = None,
     log: PathLike | Sequence[PathLike] = (),
+    ray: str | None = None,
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns what `simple-rl status --json` would print.
 
@@ -42,18 +45,20 @@ def train(
       callback: gets each finished epoch's number and score, and returns True to stop there.
       steps: the budget of real training steps. A larger one extends the run.
       log: a plant's log or several, in place of an env. `Log` names the columns.
+      ray: the address of a Ray cluster, on which the envs then run.
     """
     sources = [config] if isinstance(config, str | os.PathLike) else config
     lines = [bindings] if isinstance(bindings, str) else bindings
     logs = [log] if isinstance(log, str | os.PathLike) else log
-    with stop.listening():
-        resolved, directory = request.requested(sources, output_dir, seed, lines, env, steps, logs)
+    with stop.listening(), closing(Opener(env if callable(env) else None, ray)) as opener:
+        asked = sources, output_dir, seed, lines, env, steps, logs
+        resolved, directory = request.requested(*asked, opener)
         if resolved.settings.recording:
             raise UsageError(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
-        with opened(resolved, directory, env if callable(env) else None, accept_changes) as begun:
+        with opened(resolved, directory, opener, accept_changes) as begun:
             if begun:
                 driver.train_epochs(*begun, callback)
     return status(directory)
@@ -72,7 +77,7 @@ def collect(
         *("SimPLe.n_epochs=1", f"SimPLe.real_steps_per_epoch={steps}"),
         *("SimPLe.model=None", "Eval.episodes=0"),
     ]
-    with stop.listening():
+    with stop.listening(), closing(Opener()) as opener:
         loaded = load_policy(policy) if policy else None
         # The policy's checksum is a setting of the run, so that another cannot resume it.
         only_collecting.append(f"SimPLe.recording={loaded.name if loaded else 'random'!r}")
@@ -84,8 +89,10 @@ def collect(
             [*seeing, *bindings, *only_collecting],
             ["base"] if loaded and not images else [],
         )
-        resolved, directory = request.requested(sources, output_dir, seed, lines, env)
-        with opened(resolved, directory, acting=loaded.codecs if loaded else None) as begun:
+        resolved, directory = request.requested(
+            sources, output_dir, seed, lines, env, opener=opener
+        )
+        with opened(resolved, directory, opener, acting=loaded.codecs if loaded else None) as begun:
             if begun:
                 run, state = begun
                 player = loaded.player if loaded else random_player(run.codecs.layouts.action)

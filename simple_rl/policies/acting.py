@@ -10,20 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
-from simple_rl.envs.playing import Choose, Earlier, Player, held
+from simple_rl.envs.playing import Choose, Earlier, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
 from simple_rl.training import devices
 
 
-def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Player:
-    """With `longest_hold`, the noise is held as `random_player` holds actions."""
+def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., Choose]:
+    """A `Player`. With `longest_hold`, the noise is held as `random_player` holds actions."""
     # Flat leaves, because taking a module apart at each step costs more than running it.
     leaves, structure = jax.tree.flatten(policy)
     leaves = jax.device_put(jax.device_get(leaves))  # On one device, wherever training had them.
     begin, act = _compiled(structure)
 
-    def episode(seed: int, earlier: Earlier = ()) -> Choose:
+    def episode(seed: int, earlier: Earlier = (), standing: Any = None) -> Choose:
+        """`standing` is the action in force before the first, if that is known."""
+        before = policy.layout.blank if standing is None else standing
         generator, carry = np.random.default_rng(seed), None
         draw = functools.partial(Noise.on_host, policy.layout, sampling=sampling)
         noises = (
@@ -36,7 +38,7 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Player:
             nonlocal carry
             noise = next(noises) if instead is None else next(noises)._replace(instead=instead)
             with devices.single_precision():
-                carry = begin(leaves, observation) if carry is None else carry
+                carry = begin(leaves, observation, before) if carry is None else carry
                 carry, action = act(leaves, carry, observation, noise)
             return np.asarray(action)
 
@@ -51,9 +53,9 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Player:
 def _compiled(structure: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Once for all weights of one architecture, and for all temperatures."""
 
-    def begin(leaves: list[jax.Array], observation: Observations) -> Any:
+    def begin(leaves: list[jax.Array], observation: Observations, before: jax.Array) -> Any:
         policy = structure.unflatten(leaves)
-        first = History.first(_batch_of_one(observation), policy.layout.blank, policy.frames)
+        first = History.first(_batch_of_one(observation), before, policy.frames)
         return policy.begin(first)
 
     def act(leaves: list[jax.Array], carry: Any, observation: Observations, noise: Noise) -> Any:

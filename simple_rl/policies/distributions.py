@@ -11,6 +11,7 @@ from simple_rl.envs.layouts import Layout
 from simple_rl.networks.layers import log_likelihood
 
 HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
+HEAT = 1e15  # Drowns every logit but that of a class which cannot be taken.
 
 
 class Sampling(NamedTuple):
@@ -30,6 +31,10 @@ class Noise(NamedTuple):
         reals, classes = _shapes(layout)
         if generator.random() < sampling.epsilon:
             noise: Any = np.zeros(reals, np.float32), np.zeros(classes, np.float32)
+            if layout.mask or layout.rates:  # The policy must still have its say.
+                return cls._make(
+                    [noise[0], np.float32(HEAT * generator.gumbel(size=classes)), None]
+                )
             return cls._make([*noise, layout.uniform(generator)])
         noise = generator.normal(size=reals), generator.gumbel(size=classes)
         return cls._make([*(np.float32(sampling.temperature * each) for each in noise), None])
@@ -53,7 +58,7 @@ def _drawn(
     heat: Any = sampling.temperature
     if sampling.epsilon:
         explores = jax.random.bernoulli(epsilon_key, sampling.epsilon, (*classes[:-2], 1, 1))
-        heat = jnp.where(explores, 1e15, heat)
+        heat = jnp.where(explores, HEAT, heat)
     return Noise(normal, heat * jax.random.gumbel(gumbel_key, classes))
 
 

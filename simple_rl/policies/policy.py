@@ -13,6 +13,7 @@ from simple_rl.data.batches import History, Observations
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.networks.layers import Linear, by_entry, parameter
+from simple_rl.policies import bounding
 from simple_rl.policies.distributions import Actions, Noise
 from simple_rl.policies.values import BucketHead, ValueHead
 
@@ -26,7 +27,7 @@ class Sampled(NamedTuple):
     """The details of an actor-critic's decision."""
 
     history: History
-    action: Float[Array, "batch action"]  # Before clipping.
+    action: Float[Array, "batch action"]  # Before clipping and pacing.
     log_probability: Float[Array, " batch"]
     value: Float[Array, " batch"]
 
@@ -85,12 +86,13 @@ class ActorCritic(Policy):
         details = Sampled(
             history, action, actions.log_probability(action), self.value_head(features)
         )
-        return Decision(actions.clip(action), details)
+        return Decision(bounding.paced(self.layout, actions.clip(action), history), details)
 
     def __call__(self, history: History) -> tuple[Actions, Float[Array, "batch width"]]:
         """The actions, and the input of the value head. What is not used is compiled away."""
         features = self.actor(history)
         mean, logits = jnp.split(self.action_head(features), [self.layout.reals], axis=-1)
+        logits = bounding.masked(self.layout, logits, history)
         actions = Actions(mean, self.log_deviation, by_entry(self.layout, logits))
         return actions, features if self.critic is None else self.critic(history)
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.making import Env, names_code
+from simple_rl.envs.codec import Codecs, flat_mask
+from simple_rl.envs.making import HOSTING, Env, names_code
+from simple_rl.envs.spaces import MASK
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
 from simple_rl.policies.towers import ARCHITECTURES
 from simple_rl.process import seeds
-from simple_rl.process.errors import Error, UsageError
+from simple_rl.process.errors import UsageError
 from simple_rl.storage import archive, trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
@@ -27,7 +28,12 @@ FIRST = ("id", "kwargs", "legacy_gym", "repeatable", "atari_100k")
 
 
 def policy_bytes(
-    weights: Arrays, settings: PolicySettings, codecs: Codecs, temperature: float, env: Env
+    weights: Arrays,
+    settings: PolicySettings,
+    codecs: Codecs,
+    temperature: float,
+    env: Env,
+    from_log: bool = False,
 ) -> bytes:
     record: Any = settings
     notes = {
@@ -39,7 +45,7 @@ def policy_bytes(
             name: x for name, x in vars(env).items() if name in FIRST or x != getattr(Env, name)
         },
     }
-    return archive.pack("policy", weights, notes)
+    return archive.pack("policy", weights, notes | ({"log": True} if from_log else {}))
 
 
 class LoadedPolicy:
@@ -52,8 +58,8 @@ class LoadedPolicy:
         arrays, notes = archive.unpack("policy", content, path)
         self.name = f"policy {hashlib.sha256(content).hexdigest()[:12]}"
         if notes["architecture"] not in ARCHITECTURES:
-            raise Error(
-                f"{path} needs the architecture {notes['architecture']!r}, which is unknown"
+            raise UsageError(
+                f"{path} needs the architecture {notes['architecture']!r}, which is not built in"
             )
         settings = ARCHITECTURES[notes["architecture"]].from_json(notes["settings"])
         self.codecs = Codecs.from_json(notes["spaces"])
@@ -62,18 +68,30 @@ class LoadedPolicy:
         self.env = Env(**notes["env"])
         self.action_repeat = self.env.action_repeat  # Apply each action for so many steps.
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
-        self._policy = trees.from_arrays(template, arrays)
-        self.player = acting.player(self._policy, Sampling(self.temperature))
+        self.network = trees.from_arrays(template, arrays)
+        self.player = acting.player(self.network, Sampling(self.temperature))
+        self._from_log = notes.get("log", False)
         self.reset()
 
-    def reset(self, seed: int | None = None) -> None:
-        """Begins an episode. With the env's seed, it samples just as an evaluation would."""
-        seed = secrets.randbits(31) if seed is None else int(seed)
-        self._choose = self.player(seeds.derive(seed, "actions"))
+    def reset(self, seed: int | None = None, action: Any = None) -> None:
+        """Begins an episode. With the env's seed, it samples just as an evaluation would.
 
-    def __call__(self, observation: Any) -> Any:
-        codec = self.codecs.observation
-        return self.codecs.action.decode(self._choose(codec.encode_one(codec.split(observation))))
+        `action` says where the actuators stand, so that the first move keeps `Limits.rate` too.
+        """
+        seed, codec = secrets.randbits(31) if seed is None else int(seed), self.codecs.action
+        standing = None if action is None else codec.encode_one(codec.split(action))
+        self._choose = self.player(seeds.derive(seed, "actions"), (), standing)
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        seeing, acting = self.codecs
+        arrays = seeing.split(observation, mask=mask)
+        if mask is not None and not acting.layout.mask:
+            raise ValueError("this policy was trained without action masks, and takes none")
+        if mask is not None and not seeing.beside:
+            [own] = (field for field in seeing.fields if field.path == (MASK,))
+            arrays[own.name] = own.check(flat_mask(mask).reshape(own.shape))
+        action = acting.decode(self._choose(seeing.encode_one(arrays)))
+        return {name: float(x) for name, x in action.items()} if self._from_log else action
 
 
 def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
@@ -84,7 +102,8 @@ def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
 def portable(env: Env) -> Env:
     """The env as a policy file names it: not at all, if that would take code or a path."""
     plain = env.id is not None and not names_code(env.id)
-    env = dataclasses.replace(env, repeatable=True, given=())
+    usual = {name: getattr(Env, name) for name in ("repeatable", "given", *HOSTING)}
+    env = dataclasses.replace(env, **usual)
     if plain and _is_plain([*env.kwargs.values(), *(env.reset_options or {}).values()]):
         return env
     return dataclasses.replace(env, id=None, kwargs={}, legacy_gym=False, reset_options=None)

@@ -16,6 +16,7 @@ from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer
+from simple_rl.policies import bounding
 from simple_rl.policies.distributions import HALF_LOG_TWO_PI, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
 
@@ -84,12 +85,13 @@ class SquashedActor(Policy):
         log_slope = 2 * (float(np.log(2)) - wide - jax.nn.softplus(-2 * wide))  # Of tanh.
         surprise = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
-        logits = layers.by_entry(self.layout, flat)
+        logits = layers.by_entry(self.layout, bounding.masked(self.layout, flat, history))
         logs, classes = jax.nn.log_softmax(logits), jnp.argmax(logits + noise.gumbel, axis=-1)
         exists = np.arange(logits.shape[-1]) < np.array(self.layout.classes, int)[:, None]
         logs = logs[:, *np.nonzero(exists)]
         entropies = jnp.stack([surprise.sum(-1), -(jnp.exp(logs) * logs).sum(-1)], axis=-1)
         action = jnp.concatenate([jnp.tanh(wide), classes.astype(wide.dtype)], axis=-1)
+        action = bounding.paced(self.layout, action, history)
         return Decision(action, Soft(inputs, jnp.exp(logs), entropies))
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:

@@ -16,6 +16,7 @@ from simple_rl.envs.layouts import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer
 from simple_rl.networks.transformer import Transformer, Trunk
+from simple_rl.policies.controller import Controller
 from simple_rl.policies.policy import ActorCriticSettings, PolicySettings, Tower
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.policies.vision import ConvolutionalPolicy
@@ -88,6 +89,7 @@ class TransformerTower(Tower):
 # A policy file may name these and nothing else, so that loading one runs no code of its choosing.
 ARCHITECTURES: dict[str, type[PolicySettings]] = {
     "MLPPolicy": MLPPolicy,
+    "Controller": Controller,
     "SquashedPolicy": SquashedPolicy,
     "TransformerPolicy": TransformerPolicy,
     "ConvolutionalPolicy": ConvolutionalPolicy,

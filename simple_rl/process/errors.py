@@ -1,9 +1,7 @@
 """The ways in which a command ends early, each with its exit code."""
 
 import difflib
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 
 class Error(Exception):
@@ -45,16 +43,3 @@ def missing_extra(need: str, extra: str) -> UsageError:
     return UsageError(
         f"{need} needs the extra '{extra}': in the simple-rl checkout, run pip install '.[{extra}]'"
     )
-
-
-def check_memory(needed: int, what: str) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container, slurm = Path("/sys/fs/cgroup/memory.max"), os.environ.get("SLURM_MEM_PER_NODE", "")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    if slurm.isdigit() and int(slurm):
-        memory = min(memory, int(slurm) * 2**20)
-    if needed > memory:
-        raise UsageError(
-            f"{what} need {needed / 1e9:,.1f} GB of memory; there are {memory / 1e9:,.1f} GB"
-        )

@@ -1,5 +1,6 @@
 """Turns a signal into a request to save and stop."""
 
+import math
 import os
 import signal
 import threading
@@ -18,11 +19,29 @@ class Stop:
     """Signals belong to the whole process, so there is one of these: `stop`."""
 
     def __init__(self) -> None:
-        self.requested = False
+        self.requested_at = math.inf
+        self.owns_process = False
+        self._grace = 0.0
         self.unsaved_work = False  # Set while leaving at once would lose training steps.
         self._interrupts = 0
         self._listening = False
         os.register_at_fork(after_in_child=self._forget)
+
+    @property
+    def requested(self) -> bool:
+        return self.requested_at < math.inf
+
+    def request(self) -> None:
+        self.requested_at = min(self.requested_at, time.monotonic())
+
+    @contextmanager
+    def granting(self, seconds: float) -> Iterator[None]:
+        """Within the block, a stop waits so much longer before it leaves by force."""
+        self._grace = seconds
+        try:
+            yield
+        finally:
+            self._grace = 0.0
 
     def check(self) -> None:
         if self.requested:
@@ -39,7 +58,7 @@ class Stop:
         try:
             yield
         finally:
-            self.requested, self._interrupts, self._listening = False, 0, False
+            self.requested_at, self._interrupts, self._listening = math.inf, 0, False
             for number, handler in before.items():
                 signal.signal(number, handler)
 
@@ -49,6 +68,7 @@ class Stop:
         Python runs a handler only between two bytecodes of the main thread, but it writes to
         the wake-up pipe at once.
         """
+        self.owns_process = True
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
@@ -70,7 +90,7 @@ class Stop:
                 signal.signal(number, signal.SIG_DFL)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        self.requested = True
+        self.request()
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
             raise KeyboardInterrupt
@@ -85,11 +105,14 @@ class Stop:
         os._exit(128 + signal.SIGINT)
 
     def _leave_soon(self) -> None:
-        time.sleep(PATIENCE_SECONDS)
-        while self.unsaved_work:
+        self.request()
+        while self.unsaved_work or time.monotonic() < self._deadline():
             time.sleep(0.1)
         os.write(2, f"simple-rl: {Interrupted()}\n".encode())
         os._exit(Interrupted.exit_code)
+
+    def _deadline(self) -> float:
+        return self.requested_at + PATIENCE_SECONDS + self._grace
 
 
 stop = Stop()

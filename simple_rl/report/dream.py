@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
 from simple_rl.report import film, plots
-from simple_rl.report.video import FORMATS, check_output
+from simple_rl.report.video import FORMATS
 from simple_rl.storage import files
 from simple_rl.training import devices
 
@@ -25,7 +25,9 @@ def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, ski
     """Shows the newest episodes, from as near to step `skip` as leaves room for the dream."""
     world = TrainedWorld(run)
     shows_images = film.shows_images(world.codecs.observation)
-    format = check_output(output, (".png", *FORMATS) if shows_images else (".png", ".svg", ".pdf"))
+    format = files.check_output(
+        output, (".png", *FORMATS) if shows_images else (".png", ".svg", ".pdf")
+    )
     beginnings, remaining = world.buffer.beginnings, np.asarray(world.buffer.table.remaining)
     rows = np.asarray(beginnings.rows[: int(beginnings.size)])
     # An epoch's last episode may be a stump.

@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ from matplotlib.ticker import MaxNLocator
 from simple_rl.config import reading
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.process.errors import UsageError
-from simple_rl.report import analysis, plots
+from simple_rl.report import analysis, plant_figures, plant_verdict, plots
+from simple_rl.report.summary import findings
 from simple_rl.report.verdict import Evidence, real_returns, series, verdict
-from simple_rl.report.video import check_output
 from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
@@ -36,35 +37,37 @@ class Run:
     status: dict[str, Any]
     evidence: Evidence
     values: dict[str, str]
+    log: dict[str, Any] | None
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         directory = RunDirectory.existing(path)
-        bindings = reading.read_stored(Manifest.read(directory).config).bindings
+        manifest = Manifest.read(directory)
+        bindings = reading.read_stored(manifest.config).bindings
         values = {key: reading.literal(binding.value) for key, binding in bindings.items()}
-        return cls(path, status.status(directory), Evidence.read(directory), values)
+        return cls(path, status.status(directory), Evidence.read(directory), values, manifest.log)
 
 
 @devices.set_up_jax()
 def write_report(paths: Sequence[Path], output: Path) -> None:
-    check_output(output, (".html", ".htm"))
+    files.check_output(output, (".html", ".htm"))
     runs = [Run.read(path) for path in {path.resolve(): path for path in paths}.values()]
     keys = sorted({key for run in runs for key in run.values})
     differing = [key for key in keys if len({run.values.get(key) for run in runs}) > 1]
     # Runs that differ in nothing but their seed form a group.
     grouped: dict[tuple[str | None, ...], list[Run]] = defaultdict(list)
-    for run in runs:
+    for run in (run for run in runs if not run.log):
         grouped[tuple(run.values.get(key) for key in differing if key != SEED)].append(run)
     groups = {_group_name(members): members for members in grouped.values()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     sections = []
     with plots.style():
         for run in runs:
-            sections.append(_run_section(run))
+            sections.append((_plant_section if run.log else _run_section)(run))
             if len(runs) > 1:
                 log.info("%d of %d: %s", len(sections), len(runs), run.path)
         page = templates.get_template("page.html").render(
-            curves=_picture(_curves(groups)),
+            curves=groups and _picture(_curves(groups)),
             groups=[_group_summary(name, members) for name, members in groups.items()],
             runs=sections,
             differing=differing,
@@ -73,13 +76,28 @@ def write_report(paths: Sequence[Path], output: Path) -> None:
 
 
 def _group_name(members: list[Run]) -> str:
-    return str(members[0].path) + (f" and {len(members) - 1} more" if len(members) > 1 else "")
+    name = os.fsencode(members[0].path).decode(errors="replace")
+    return name + (f" and {len(members) - 1} more" if len(members) > 1 else "")
 
 
 def _group_summary(name: str, members: list[Run]) -> dict[str, Any]:
     scores = [run.status["eval_return"] for run in members if run.status["eval_return"] is not None]
     interval = analysis.with_interval(scores) if scores else None
     return {"name": name, "count": len(members), "scored": len(scores), "interval": interval}
+
+
+def _plant_section(run: Run) -> dict[str, Any]:
+    try:
+        case = plant_verdict.Case.read(run.path)
+    except UsageError:
+        return vars(run) | {"verdict": findings(run.path)}
+    section = vars(run) | {"verdict": plant_verdict.verdict(case)}
+    if case.checks:
+        figure, section["lags"] = plant_figures.responses(case.checks, case)
+        section["responses"] = _picture(figure)
+    if case.checks and case.checks.held_out:
+        section["held_out"] = _picture(plant_figures.held_out(case.checks.held_out, case))
+    return section
 
 
 def _run_section(run: Run) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.pipeline.prediction import LoadedModel
 from simple_rl.process.errors import UsageError
 from simple_rl.report import plots
-from simple_rl.report.video import check_output
 from simple_rl.storage import files
 from simple_rl.training import devices
 from simple_rl.world.model import BAND
@@ -50,7 +49,7 @@ def simulate(
     bindings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Gives `rmse`, `coverage` and the number of `rows` that they are of, each by measured name."""
-    format = output and check_output(output, (".csv", ".png", ".svg", ".pdf"))
+    format = output and files.check_output(output, (".csv", ".png", ".svg", ".pdf"))
     if output and output.exists() and any(output.samefile(x) for x in log if x.exists()):
         raise UsageError(f"--output would overwrite the log {output}")
     world = TrainedWorld(run)

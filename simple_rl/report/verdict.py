@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
     @property
     def troubling(self) -> bool:
-        return self.kind in ("failed", "weak", "unknown", "worse", "exploited")
+        return self.kind in ("failed", "weak", "unknown", "worse", "exploited", "unsupported")
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,6 @@ MAX_FRAMES = 1000
 FRAME_MILLISECONDS = 40
 
 
-def check_output(path: Path, suffixes: Sequence[str]) -> str:
-    """The format that the file's name asks for."""
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise UsageError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}")
-    return path.suffix.lower().removeprefix(".")
-
-
 def write_video(path: Path, frames: Sequence[Image.Image]) -> None:
     content = io.BytesIO()
     options = {"append_images": frames[1:], "duration": FRAME_MILLISECONDS, "loop": 0}
@@ -38,7 +31,7 @@ def filming(path: Path | None) -> Iterator[Callable[[Any], None] | None]:
     if path is None:
         yield None
         return
-    check_output(path, FORMATS)
+    files.check_output(path, FORMATS)
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # So that a node needs no display.
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     frames: list[Image.Image] = []

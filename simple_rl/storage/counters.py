@@ -17,6 +17,7 @@ class Counters:
     score: float | None = None  # Of the epoch's evaluation, or else of its collection.
     best_return: float | None = None
     metrics_size: int = 0
+    metrics_checksum: int | None = None
     evaluations_size: int = 0
     episode_sizes: dict[str, int] = field(default_factory=dict)  # By shard.
     # Of the mode under way: its time so far, and the sums of what its steps reported.

@@ -1,16 +1,19 @@
 """Where things lie in a run directory, and who may write there."""
 
+import errno
 import fcntl
+import logging
 import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from simple_rl.process.errors import Error, UsageError
 from simple_rl.storage import files
 
+log = logging.getLogger(__name__)
 LOCK_PATIENCE_SECONDS = 1.0  # `status` holds the lock for a moment, to see whether it is free.
 
 
@@ -58,7 +61,7 @@ class RunDirectory:
         if not self.lock.exists():
             return False
         with self.lock.open("rb") as lock:
-            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+            return _try_lock(lock.fileno(), fcntl.LOCK_SH) is False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,23 +73,46 @@ class RunDirectory:
         os.register_at_fork(after_in_child=lock.close)
         with lock:
             deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+            while (got := _try_lock(lock.fileno(), fcntl.LOCK_EX)) is False:
                 if time.monotonic() > deadline:
                     raise self._taken()
                 time.sleep(0.02)
+            self._held, self._lockable = os.fstat(lock.fileno()), bool(got)
+            if not got:
+                log.warning("%s cannot be locked, so a second job would take it over", self.path)
             yield
 
     @contextmanager
     def signed(self) -> Iterator[None]:
-        """Leaves word, for other processes, of who holds the lock."""
+        """Leaves word of who holds the lock. Each write first looks that it is still there."""
         job = os.environ.get("SLURM_JOB_ID")
         holder = f"process {os.getpid()} on {socket.gethostname()}"
+        holder += f" (Slurm job {job})" if job else ""
+
+        def ours() -> bool:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                same = os.path.samestat(self._held, self.lock.stat())
+                # Where locks do not work, the word is all there is, and the later job wins.
+                return same and (self._lockable or self.lock.read_text() == holder)
+            return False
+
+        def check() -> None:
+            if not ours():
+                raise Error(
+                    f"{self.path} was removed, moved or taken over while this run was writing "
+                    "there; it has stopped, and left that path alone"
+                )
+
         with files.writing(self.lock):
-            self.lock.write_text(f"{holder} (Slurm job {job})" if job else holder)
+            self.lock.write_text(holder)
+        files.guards[self.path] = check
         try:
             yield
         finally:
-            files.cut(self.lock, 0)
+            if files.guards.get(self.path) is check:
+                del files.guards[self.path]
+            if ours():
+                files.cut(self.lock, 0)
 
     def tidy(self) -> None:
         """Removes what an earlier attempt left behind."""
@@ -101,9 +127,14 @@ class RunDirectory:
         )
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+def _try_lock(descriptor: int, kind: int) -> bool | None:
+    """None where the file system has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            return None
+        raise
     return True

@@ -1,18 +1,23 @@
 """Writes that a kill cannot leave half done."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from simple_rl.process.errors import Error
+from simple_rl.process.errors import Error, UsageError
 
 PARTIAL = ".partial"
+# By folder: a check that this process may still write there, which raises Error if not.
+guards: dict[Path, Callable[[], None]] = {}
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a failed write, as on a full disk, into a message that names the file."""
+    for folder, check in guards.copy().items():
+        if path.is_relative_to(folder):
+            check()
     try:
         yield
     except OSError as error:
@@ -67,3 +72,10 @@ def cut(path: Path, size: int) -> None:
     if size_of(path) > size:
         with writing(path):
             os.truncate(path, size)
+
+
+def check_output(path: Path, suffixes: Sequence[str]) -> str:
+    """The format that the file's name asks for."""
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise UsageError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}")
+    return path.suffix.lower().removeprefix(".")

@@ -1,11 +1,15 @@
 """The one way to resume. A checkpoint vouches for a length of each log, and the rest is redone."""
 
+import logging
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from simple_rl.storage import files, metrics, trees
 from simple_rl.storage.checkpoints import Checkpoint, Checkpoints, check_finite
+
+log = logging.getLogger(__name__)
 
 
 class Journal:
@@ -18,11 +22,14 @@ class Journal:
         self, checkpoints: Path, record: Path, check: Callable[[Checkpoint], None] = lambda _: None
     ) -> None:
         self._checkpoints, self._record = Checkpoints(checkpoints), record
+        self._content = b""  # What the record ought to hold.
         self._rows: list[metrics.Row] = []
         self._board: metrics.Board | None = None
 
         def read(checkpoint: Checkpoint) -> None:
-            self._rows = metrics.read_rows(record, checkpoint.notes["metrics_size"])
+            vouched = checkpoint.notes["metrics_size"], checkpoint.notes.get("metrics_checksum")
+            self._content = metrics.read_record(record, *vouched)
+            self._rows = metrics.rows_of(self._content, record)
             check(checkpoint)
 
         self.saved = self._checkpoints.newest(read)
@@ -34,7 +41,7 @@ class Journal:
     def rewind(self, board: metrics.Board | None) -> None:
         """Drops all that came after the checkpoint, and shows the rest on the board."""
         self._checkpoints.drop_after(self.step)
-        files.cut(self._record, self.saved.notes["metrics_size"] if self.saved else 0)
+        files.cut(self._record, len(self._content))
         self._board = board
         if board:
             board.add_rows(self._rows)
@@ -42,10 +49,25 @@ class Journal:
     def add_row(self, row: metrics.Row) -> None:
         """It is final once a checkpoint follows it."""
         check_finite(row)
-        metrics.append_row(self._record, row)
+        self._mend()
+        self._content += (line := metrics.encoded(row))
+        files.append(self._record, line)
+        with files.writing(self._record):
+            files.sync(self._record)
         if self._board:
             self._board.add_rows([row])
 
     def save(self, step: int, state: object, notes: Mapping[str, Any] | None = None) -> None:
-        vouched = {"metrics_size": files.size_of(self._record)}
+        self._mend()
+        vouched = {
+            "metrics_size": len(self._content),
+            "metrics_checksum": zlib.crc32(self._content),
+        }
         self._checkpoints.save(step, state, {**(notes or {}), **vouched})
+
+    def _mend(self) -> None:
+        if (self._record.read_bytes() if self._record.exists() else b"") != self._content:
+            files.write_atomically(self._record, self._content)
+            log.warning(
+                "%s was removed or changed under the run, and is written again", self._record
+            )

@@ -3,6 +3,7 @@
 import abc
 import json
 import time
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -38,17 +39,21 @@ def histograms(arrays: Arrays) -> dict[str, dict[str, Any]]:
     return found
 
 
-def append_row(path: Path, row: Row) -> None:
-    files.append(path, json.dumps(row, allow_nan=False).encode() + b"\n")
-    with files.writing(path):
-        files.sync(path)
+def encoded(row: Row) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"
 
 
-def read_rows(path: Path, size: int) -> list[Row]:
-    """The rows in the first `size` bytes, which is what a checkpoint vouches for."""
+def read_record(path: Path, size: int, checksum: int | None) -> bytes:
+    """The first `size` bytes, which is what a checkpoint vouches for."""
     content = path.read_bytes()[:size] if path.exists() else b""
     if len(content) < size:
         raise DamageError(f"{path} is cut short: it has {len(content)} of {size} bytes")
+    if checksum not in (None, zlib.crc32(content)):  # Those of the first release have none.
+        raise DamageError(f"{path} is damaged: it has changed since it was written")
+    return content
+
+
+def rows_of(content: bytes, path: Path) -> list[Row]:
     try:
         return [json.loads(line) for line in content.splitlines()]
     except ValueError as error:
@@ -59,7 +64,10 @@ class Board(abc.ABC):
     """One event file, begun anew at each start, so that no point shows twice."""
 
     def __init__(self, directory: Path) -> None:
-        self._path = directory.absolute() / "events.out.tfevents.0.simple-rl"
+        # A live TensorBoard goes by the name: a resumed run keeps it, and a new run must not.
+        earlier = sorted(directory.absolute().glob("events.out.tfevents.*.simple-rl"))
+        fresh = directory.absolute() / f"events.out.tfevents.{time.time_ns() // 1000}.simple-rl"
+        self._path = earlier[-1] if earlier else fresh
         self._write("wb", _event(file_version="brain.Event:2"))
 
     @abc.abstractmethod

@@ -1,9 +1,11 @@
 """Append-only files of compressed archives, each after its length."""
 
+import re
 import threading
 import time
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from simple_rl.process.errors import DamageError
@@ -11,6 +13,7 @@ from simple_rl.storage import archive, files
 from simple_rl.storage.archive import Archive
 
 SYNC_SECONDS = 1.0  # The most that a power cut can cost. A kill costs nothing that was appended.
+ZLIB_MARK = re.escape(zlib.compress(b"", level=3)[:2])
 
 
 class Shard:
@@ -36,6 +39,22 @@ class Shard:
                 return
             yield self.size, record
             self.size += length
+
+    def stranded(self) -> Iterator[tuple[bool, Archive]]:
+        """After `scan`: the whole records past a damaged one, and whether one was lost just before.
+
+        A kill leaves none. They are found by the two bytes that each compressed record begins with.
+        """
+        with self.path.open("rb") as file:
+            file.seek(self.size)
+            starts = [self.size + x.start() - 8 for x in re.finditer(ZLIB_MARK, file.read())]
+        end = self.size
+        for start in starts:
+            with suppress(DamageError):
+                if start >= end:
+                    record, length = self._read(start)
+                    yield start > end, record
+                    end = start + length
 
     def read(self, offset: int) -> Archive:
         return self._read(offset)[0]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from simple_rl.process.errors import DamageError
 from simple_rl.storage import metrics
 from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.storage.counters import Counters
@@ -16,7 +17,12 @@ def read_counters(directory: RunDirectory) -> Counters:
 
 def read_metrics(directory: RunDirectory) -> list[metrics.Row]:
     """The rows that are final. Safe beside a live run."""
-    return metrics.read_rows(directory.metrics, read_counters(directory).metrics_size)
+    counters, path = read_counters(directory), directory.metrics
+    content = metrics.read_record(path, counters.metrics_size, counters.metrics_checksum)
+    rows = metrics.rows_of(content, path)
+    if not all({"mode", "epoch", "real_steps", "seconds", "steps"} <= {*row} for row in rows):
+        raise DamageError(f"{path} is damaged: a row lacks a field")
+    return rows
 
 
 def status(directory: RunDirectory) -> dict[str, Any]:

@@ -81,6 +81,11 @@ class Task:
     after: Callable[[Any, Int[Array, ""]], Any] | None = None  # (weights, steps done) to weights.
     summaries: bool = False  # Report the norm of each weight and of its gradient.
 
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "Task":
+        """For gradients that are found elsewhere, and go to `apply_gradients`."""
+        return cls(lambda *_: {}, lambda *_: None, optimizer)
+
     def partition(self, weights: Any) -> tuple[Any, Any]:
         """The weights that this task trains, and the rest."""
         chosen = jax.tree.broadcast(self.trainable(weights) if self.trainable else True, weights)

@@ -20,7 +20,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.config.kinds import Depth, Size, Weight, Width
+from simple_rl.config.kinds import Count, Depth, Size, Weight, Width
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layouts
@@ -50,6 +50,11 @@ class Recurrent(ModelSettings):
     delays: Depth = 4  # The latest actions that act directly. A longer dead time takes states.
     linear: bool = True  # Whether it may fall back on a linear model.
     noise: Weight = 1.0  # The share of the disturbance and the sensors' noise that dreams sample.
+    judges: Count = 0  # So many of the members never train a policy, and so can judge it.
+
+    def __post_init__(self) -> None:
+        if self.judges >= self.members:
+            raise ValueError("judges must be fewer than members")
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "RecurrentModel":
         (observation, action), members = layouts, self.members
@@ -170,6 +175,19 @@ class RecurrentModel(WorldModel):
         ended = 1 - jnp.cumprod(jax.nn.sigmoid(-ending), axis=-1).mean(0)
         return FreeRun(predicted, deviation, reward, ended)
 
+    def members_runs(self, history: History, actions: Flat, given: Flat) -> tuple[Reals, Reals]:
+        """[members, batch, steps, reals]: each member's free run, and its linear model's alone."""
+        _, shown, _, linear = self._both(history, actions, given)
+        blended = self._blended(shown, linear)[..., : linear.shape[-1]]
+        return self._restored(blended), self._restored(linear)
+
+    def among(self, members: range) -> Self:
+        """As an ensemble of these members alone."""
+        parts = {name: getattr(self, name) for name in ("core", "disturbance", "outcome", "linear")}
+        chosen = jax.tree.map(lambda x: x[members.start : members.stop], parts)
+        settings = dataclasses.replace(self.settings, members=len(members), judges=0)
+        return dataclasses.replace(self, **chosen, settings=settings)
+
     def windows(self, batch: Batch) -> Windows:
         """A batch as the linear model reads it."""
         seen = jnp.concatenate([batch.history.observations, batch.observations], axis=1)
@@ -268,7 +286,7 @@ class RecurrentModel(WorldModel):
             observation,
             reward=self.rewards.restore(reward[:, None])[:, 0],
             terminated=jax.random.bernoulli(ending_key, jax.nn.sigmoid(ending)),
-            info={"disagreement": jnp.sqrt(squares / 2)},
+            info={"disagreement": jnp.sqrt(squares / 2 + 1e-12)},
         )
 
     def adapted(self, statistics: Statistics) -> Self:

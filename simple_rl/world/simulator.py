@@ -85,6 +85,7 @@ class Simulator:
     rules: Rules | None = None
     given: tuple[int, ...] = ()  # These entries go on as they really did, and then stand still.
     masked: bool = False  # As `ModelSettings.masks_readings`.
+    fenced: bool = False  # Whether rewards bear the cost of passing `Limits.observations`.
 
     def starts(
         self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0
@@ -122,4 +123,7 @@ class Simulator:
             )
         if self.rules:
             prediction = self.rules.apply(dream.observation, action, prediction)
+        if self.fenced and (fence := self.buffer.fence):
+            reward = prediction.reward - fence.cost(prediction.observation)
+            prediction = prediction._replace(reward=reward)
         return Dream(state, prediction.observation, row), prediction

@@ -20,7 +20,7 @@ def write(path, text):
 
 
 def comparable(value):
-    """A closure or a partial equals only itself. For a schedule, a value from its ramp stands in."""
+    """A closure or a partial equals only itself. A schedule is told by a value from its ramp."""
     if is_dataclass(value):
         return type(value), {name: comparable(x) for name, x in vars(value).items()}
     if isinstance(value, partial):

@@ -66,7 +66,7 @@ class Counter:
 
 
 def signal():
-    stop.requested = True
+    stop.request()
 
 
 def test_only_the_episode_in_flight_is_taken_again(tmp_path):

@@ -1,0 +1,98 @@
+"""One env as the trainer sees it: watched for its time, for its death, and for a stop signal."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from simple_rl.envs import spaces
+from simple_rl.envs.hosts import Host
+from simple_rl.envs.making import Env, EnvError, GymEnv
+from simple_rl.process.errors import Error, Interrupted
+from simple_rl.process.signals import stop
+
+log = logging.getLogger(__name__)
+WATCH_SECONDS = 0.1
+CLOSING_SECONDS, HURRIED_SECONDS = 10.0, 1.0
+
+
+class Instance:
+    """The env is made when it is first needed, and again after `close`."""
+
+    def __init__(self, host: Callable[[], Host], make: Callable[[], GymEnv], settings: Env) -> None:
+        self._new_host, self._make, self._settings = host, make, settings
+        self._host: Host | None = None
+        self._busy = False  # Whether a request is still unanswered.
+        self._foreseen: tuple[int, Any] | None = None
+        self.stands_at: object = None  # Whoever means to go on from here leaves a mark.
+        self.abandoned_at = math.inf  # When its work was called off, as by another env's failure.
+
+    def describe(self) -> spaces.Spaces:
+        self._opened()
+        for name in self._description["stateful"]:
+            log.warning(
+                "the env is wrapped in %s, whose statistics are not in the policy file and do not "
+                "resume. Remove it: observations and rewards are normalised anyway",
+                name,
+            )
+        observation, action = map(spaces.from_json, self._description["spaces"])
+        facts = (self._description[name] for name in ("time_limit", "has_goals"))
+        return spaces.Spaces(observation, action, *facts)
+
+    def foresee(self, seed: int) -> Any:
+        """The next reset ahead of its time, so that a look at it costs the env nothing."""
+        self._foreseen = seed, self.reset(seed=seed)
+        return self._foreseen[1]
+
+    def reset(self, *, seed: int) -> Any:
+        foreseen, self._foreseen, self.stands_at = self._foreseen, None, None
+        if foreseen and foreseen[0] == seed:
+            return foreseen[1]
+        return self._ask(self._opened(), "reset", seed, self._settings.step_seconds)
+
+    def step(self, action: Any) -> Any:
+        self.stands_at = None
+        return self._ask(self._opened(), "step", action, self._settings.step_seconds)
+
+    def judge(self, achieved: Any, desired: Any) -> Any:
+        return self._ask(self._opened(), "judge", (achieved, desired))
+
+    def render(self) -> Any:
+        return self._ask(self._opened(), "render", None)
+
+    def close(self) -> None:
+        host, self._host, self._foreseen, self.stands_at = self._host, None, None, None
+        if host:
+            usual = HURRIED_SECONDS if self._busy else max(CLOSING_SECONDS, self._settings.grace)
+            left = max(self._deadline() - time.monotonic(), HURRIED_SECONDS)
+            try:
+                host.close(min(usual, left))
+            except Error as error:
+                log.warning("closing the env failed: %s", error)
+
+    def _opened(self) -> Host:
+        if self._host is None:
+            self._host = self._new_host()
+            try:
+                self._description = self._ask(self._host, "make", self._make)
+            except BaseException:
+                self.close()
+                raise
+        return self._host
+
+    def _ask(self, host: Host, method: str, argument: Any, limit: float | None = None) -> Any:
+        self._busy, began = True, time.monotonic()
+        host.send(method, argument)
+        while not host.ready(WATCH_SECONDS):
+            if time.monotonic() > self._deadline():
+                if self._settings.grace:
+                    log.warning("the env's %s outlasted Env.grace_seconds, and is lost", method)
+                raise Interrupted
+            if limit and time.monotonic() > began + limit:
+                raise EnvError(f"its {method} took longer than Env.step_seconds = {limit:g}")
+        self._busy = False
+        return host.receive()
+
+    def _deadline(self) -> float:
+        return min(stop.requested_at, self.abandoned_at) + self._settings.grace

@@ -1,0 +1,1 @@
+"""A policy as a file that runs without this package: ONNX, or C."""

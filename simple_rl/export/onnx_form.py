@@ -1,0 +1,97 @@
+"""A description as an ONNX model. Each node's result is [batch, size]."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from simple_rl.export.description import Description
+from simple_rl.export.program import Node
+from simple_rl.process.errors import missing_extra
+
+try:
+    from onnx import TensorProto, helper, numpy_helper
+except ImportError as error:
+    raise missing_extra("export to ONNX", "onnx") from error
+
+OPSET, FORMAT = 13, 7  # Old enough for the runtimes on boards.
+INPUTS, OUTPUTS = ("observation", "state"), ("action", "next_state")
+COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
+
+
+def content(description: Description) -> bytes:
+    graph, names = _Graph(), dict[int, str]()
+    for number, node in description.program.nodes.items():
+        names[number] = graph.result(node, [names[x] for x in node.inputs])
+    for name, number in zip(OUTPUTS, description.program.outputs, strict=False):
+        graph.nodes.append(helper.make_node("Identity", [graph.batched(names[number])], [name]))
+    observations, actions, state = description.sizes
+    inputs, outputs = (
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size])
+            for name, size in zip(each, (first, state), strict=True)
+        ]
+        for each, first in ((INPUTS, observations), (OUTPUTS, actions))
+    )
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=FORMAT,
+        producer_name="simple-rl",
+    )
+    entries = {"observation": description.observations, "action": description.actions}
+    helper.set_model_props(model, {x: json.dumps(entries[x], ensure_ascii=False) for x in entries})
+    return bytes(model.SerializeToString())
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+        self._column = self.apply("Shape", self.apply("Gather", INPUTS[1], [0], axis=1))
+
+    def apply(self, operation: str, *inputs: Any, **attributes: Any) -> str:
+        names = [x if isinstance(x, str) else self.constant(np.array(x, np.int64)) for x in inputs]
+        self.nodes.append(helper.make_node(operation, names, [f"v{len(self.nodes)}"], **attributes))
+        return f"v{len(self.nodes) - 1}"
+
+    def constant(self, values: Any) -> str:
+        self.constants.append(numpy_helper.from_array(values, f"c{len(self.constants)}"))
+        return f"c{len(self.constants) - 1}"
+
+    def batched(self, name: str) -> str:
+        """A constant has one row, which serves any batch in arithmetic, but not in a join."""
+        return self.apply("Expand", name, self._column)
+
+    def result(self, node: Node, inputs: list[str]) -> str:
+        apply, details = self.apply, node.details
+        match node.operation:
+            case "input":
+                return str(INPUTS[details])
+            case "constant":
+                return self.constant(details[None])
+            case "take":
+                joined = (
+                    apply("Concat", *map(self.batched, inputs), axis=1) if inputs[1:] else inputs[0]
+                )
+                return apply("Gather", joined, self.constant(details.astype(np.int32)), axis=1)
+            case "matmul":
+                groups, rows, inner, columns = details
+                left = apply("Reshape", inputs[0], [-1, groups, rows, inner])
+                right = apply("Reshape", inputs[1], [-1, groups, inner, columns])
+                return apply("Reshape", apply("MatMul", left, right), [-1, node.size])
+            case "sum":
+                return apply("ReduceSum", self._rows(inputs[0], details), [2], keepdims=0)
+            case "largest":
+                return apply("ReduceMax", self._rows(inputs[0], details), axes=[2], keepdims=0)
+            case "argmax":
+                index = apply("ArgMax", self._rows(inputs[0], details), axis=2, keepdims=0)
+                return apply("Cast", index, to=TensorProto.FLOAT)
+            case "where":
+                return apply("Where", apply("Cast", inputs[0], to=TensorProto.BOOL), *inputs[1:])
+            case name if name in COMPARISONS:
+                return apply("Cast", apply(COMPARISONS[name], *inputs), to=TensorProto.FLOAT)
+        return apply(node.operation.capitalize(), *inputs)
+
+    def _rows(self, name: str, shape: tuple[int, int]) -> str:
+        return self.apply("Reshape", name, [-1, *shape])

@@ -1,0 +1,137 @@
+"""A policy with memory for a plant: gated filters, and an integrator for each tracked reading.
+
+The integrators rest only where the error is zero, so no steady offset remains, as under a PI.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from simple_rl.config.kinds import Width
+from simple_rl.data.batches import History
+from simple_rl.data.replay import Statistics
+from simple_rl.envs.layouts import FREE, Layout, Layouts
+from simple_rl.networks import layers
+from simple_rl.networks.layers import Linear, Normalizer, parameter
+from simple_rl.policies.distributions import Noise
+from simple_rl.policies.policy import Decision, Policy, PolicySettings
+from simple_rl.process.errors import UsageError
+
+NEAR = 0.15  # In standard deviations. An error past this winds an integrator up no faster.
+FULL = 3.0  # The most that an integrator holds.
+REACH = 6.0  # In standard deviations. A wild reading counts for no more.
+
+
+@dataclass(frozen=True)
+class Controller(PolicySettings):
+    frames = 2  # For the action that stands when it begins.
+    state: Width = 16
+    width: Width = 32
+
+    def create(self, layouts: Layouts, generator: np.random.Generator) -> "ControllerNetwork":
+        observation, action = layouts
+        if action.classes:
+            raise UsageError("Controller needs Box actions; for others use the preset general")
+        tracks = len(observation.tracks)
+        inputs = observation.features + 3 * tracks + action.reals + 1 + self.state
+        shares = np.geomspace(0.7, 0.05, self.state)
+        return ControllerNetwork(
+            observations=Normalizer.identity(observation.reals),
+            actions=Normalizer.identity(action.reals),
+            filters=Linear.create(generator, inputs, 2 * self.state + tracks, 0.5),
+            rates=parameter(np.log(shares / (1 - shares))),
+            hidden=Linear.create(generator, inputs + self.state, self.width),
+            head=Linear.create(generator, inputs + self.width, action.reals, 0.03),
+            margins=parameter(np.full(tracks, 0.1)),
+            layouts=layouts,
+            layout=action,
+            frames=self.frames,
+        )
+
+
+class Carry(NamedTuple):
+    filtered: Float[Array, "batch state"]
+    integrals: Float[Array, "batch tracks"]
+    previous: Float[Array, "batch action"]  # `FREE` where it is not known.
+
+
+class ControllerNetwork(Policy):
+    """A decision's details say how far it wished to go past its bounds and rates."""
+
+    observations: Normalizer
+    actions: Normalizer
+    filters: Linear
+    rates: Float[Array, " state"]
+    hidden: Linear
+    head: Linear
+    margins: Float[Array, " tracks"]  # Kept between a setpoint and a limit, in deviations.
+    layouts: Layouts = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
+    frames: int = eqx.field(static=True)
+
+    def begin(self, history: History) -> Carry:
+        previous = history.actions[:, -1]
+        # Where there is no rate, the blank action is zero, so the exact middle counts as unknown.
+        previous = jnp.where(previous == self.layout.blank, FREE, previous)
+        empty = (jnp.zeros((len(previous), len(x))) for x in (self.rates, self.margins))
+        return Carry(next(empty), next(empty), previous)
+
+    def decide(self, history: History, noise: Noise) -> Decision:
+        return self.act(self.begin(history), history.observation, noise)[1]
+
+    def act(
+        self, carry: Carry, observation: Float[Array, "batch size"], noise: Noise
+    ) -> tuple[Carry, Decision]:
+        observation, errors = self._aimed(observation)
+        seen = layers.features(self.layouts.observation, observation, self.observations)
+        near, known = jnp.tanh(errors / NEAR), carry.previous < 1.5
+        previous = jnp.where(known, self.actions(carry.previous), 0)
+        now = jnp.concatenate([seen, 2 * errors, near, previous], axis=-1).clip(-REACH, REACH)
+        inputs = jnp.concatenate([now, known[:, :1] - 1.0, *carry[:2]], axis=-1)
+
+        state = len(self.rates)
+        targets, gates, pace = jnp.split(self.filters(inputs), [state, 2 * state], axis=-1)
+        share = jax.nn.sigmoid(gates + self.rates)
+        filtered = carry.filtered + share * (jnp.tanh(targets) - carry.filtered)
+        winding = (0.005 + 0.2 * jax.nn.sigmoid(pace - 2)) * near
+        integrals = jnp.clip(carry.integrals + winding, -FULL, FULL)
+
+        hidden = jnp.tanh(self.hidden(jnp.concatenate([inputs, filtered], axis=-1)))
+        wish = self.actions.restore(self.head(jnp.concatenate([inputs, hidden], axis=-1)))
+        action = jnp.clip(wish + 0.1 * noise.normal, *self.layout.window(carry.previous))
+        if noise.instead is not None:
+            action = jnp.broadcast_to(noise.instead, action.shape)
+        return Carry(filtered, integrals, action), Decision(action, wish - action)
+
+    def adapted(self, statistics: Statistics, trained: bool) -> Self:
+        if trained:
+            return self
+        assert statistics.actions is not None
+        seen = Normalizer.of(statistics.observations)
+        # A setpoint is read on its reading's scale, even if it never moved in the log.
+        source = self.layouts.observation.readings[: len(seen.mean)]
+        observations = jax.tree.map(lambda x: x[source], seen)
+        actions = Normalizer.of(statistics.actions)
+        return dataclasses.replace(self, observations=observations, actions=actions)
+
+    def _aimed(
+        self, observation: Float[Array, "batch size"]
+    ) -> tuple[Float[Array, "batch size"], Float[Array, "batch tracks"]]:
+        """With each setpoint inside its reading's limits; and the errors, in deviations."""
+        layout, scale = self.layouts.observation, self.observations
+        limits, errors = {entry: ends for entry, *ends in layout.limits}, [observation[:, :0]]
+        for track, (entry, target, number) in enumerate(layout.tracks):
+            wanted = number if target is None else observation[:, target : target + 1]
+            if entry in limits:
+                margin = jnp.abs(self.margins[track]) * scale.scale[entry]
+                wanted = jnp.clip(wanted, limits[entry][0] + margin, limits[entry][1] - margin)
+            if target in layout.setpoints:
+                observation = jnp.where(np.arange(layout.size) == target, wanted, observation)
+            errors.append((wanted - observation[:, entry : entry + 1]) * scale.inverse[entry])
+        return observation, jnp.concatenate(errors, axis=-1)

@@ -80,7 +80,7 @@ class SAC(Algorithm):
         0.95  # The chance that a wholly trusted dream goes on in the next iteration.
     )
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
-    penalty: Weight = 0.0  # A cost in the same units, which stays.
+    penalty: Weight = 0.3  # A cost in the same units, which stays.
     final_rate: Share = 0.3  # Within each epoch the actor's rate falls to this share of itself.
 
     def replays(self, new_steps: int, earlier_steps: int) -> int:

@@ -9,7 +9,9 @@ from simple_rl.data.batches import Buffer
 
 TYPICAL_REWARD = 0.1  # Once scaled.
 HORIZONS_IN_AN_EPISODE = 5
-LOWEST_DISCOUNT, HIGHEST_DISCOUNT = 0.95, 0.995
+LOWEST_DISCOUNT = 0.95
+# A short horizon is learned sooner. But where an episode can end, the whole rest of it is at stake.
+HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS = 0.98, 0.995
 
 
 class Scales(NamedTuple):
@@ -22,7 +24,8 @@ class Scales(NamedTuple):
     @classmethod
     def of(cls, buffer: Buffer, discount: float | None) -> Self:
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
-        fitting = jnp.clip(fitting, LOWEST_DISCOUNT, HIGHEST_DISCOUNT)
+        highest = jnp.where(buffer.has_endings, HIGHEST_WITH_ENDINGS, HIGHEST_DISCOUNT)
+        fitting = jnp.clip(fitting, LOWEST_DISCOUNT, highest)
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale
         low, high = reward * buffer.reward_range / (1 - chosen)

@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 MEMORY = 0.7  # The weight that earlier measurements keep at each new one.
+# A model's error counts for this much. The critics' error is in values, and understates theirs in
+# the slopes that the actor follows, which a model gets right much sooner.
+LEVER = 0.5
 TINY = 1e-12
 
 Batch = Float[Array, " batch"]
@@ -44,7 +47,7 @@ class Trust(NamedTuple):
 
     def of(self, novelty: Batch) -> Batch:
         """From 0 to 1, and 0 until something is measured. Half the error grows with novelty."""
-        doubt = self.model_error**2 * (1 + jnp.minimum(novelty, 1e6) ** 2) / 2
+        doubt = (LEVER * self.model_error) ** 2 * (1 + jnp.minimum(novelty, 1e6) ** 2) / 2
         return self.critic_error**2 / (self.critic_error**2 + doubt + TINY)
 
 

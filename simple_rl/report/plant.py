@@ -120,7 +120,7 @@ def _held_out_runs(steps: int, learned: Learned, rows: Int[Array, " runs"]) -> A
     assert isinstance(model, RecurrentModel)
     batch = table.batch(rows, model.settings.history, steps, masked=True)
     asked = batch.history, batch.actions, batch.observations
-    run, linear = model.free_run(*asked), model.members_runs(*asked)[1].mean(0)
+    run, linear = model.free_run(*asked), jnp.median(model.members_runs(*asked)[1], axis=0)
     logged = jnp.where(jnp.cumprod(batch.mask, axis=1)[..., None], batch.observations, jnp.nan)
     return logged, run.mean, BAND * run.deviation, linear, table.observed(rows)[:, None]
 

@@ -16,9 +16,12 @@ from simple_rl.networks.layers import parameter
 from simple_rl.training.tasks import Frozen
 
 ORDERS = (1, 2, 3, 5, 7, 10, 15, 20)
+# For a slow plant and noisy sensors: means over stretches of the past, which end so many rows back.
+STRETCHES = (((3, 20), (6, 20)), ((2, 8, 20), (4, 10, 20)))
 MOST_WEIGHTS = 600  # For one reading.
 REACH = 10.0  # In standard deviations. It keeps an integrating or unstable fit bounded.
 
+Lags = tuple[tuple[int, ...], tuple[int, ...]]  # Of the readings, and of the inputs.
 Outputs = Float[Array, "*batch rows outputs"]
 Inputs = Float[Array, "*batch rows inputs"]
 
@@ -47,14 +50,22 @@ class Autoregression(Frozen):
         return cls(*(parameter(np.zeros((members, *shape))) for shape in shapes))
 
     @classmethod
-    def fitted(cls, steps: Windows, order: int) -> Self:
-        _, rows, width = steps.past.shape
-        lagged = np.concatenate([steps.past, steps.inputs[:, :rows]], axis=2)[:, -order:]
-        regressors = np.c_[lagged.reshape(len(lagged), -1), np.ones(len(lagged))].astype(np.float64)
+    def fitted(cls, steps: Windows, lags: Lags) -> Self:
+        count, rows, width = steps.past.shape
+        means = [_means(ends, rows) for ends in lags]
+        parts = []
+        for mean, values in zip(means, steps, strict=False):
+            used = np.flatnonzero(mean.any(0))  # An unknown value in another row does no harm.
+            parts.append((mean[:, used] @ values[:, used]).reshape(count, -1))
+        regressors = np.c_[*parts, np.ones(count)]
         known = np.isfinite(regressors).all(1) & np.isfinite(steps.following[:, 0]).all(1)
         weights = np.linalg.lstsq(regressors[known], steps.following[known, 0], rcond=1e-5)[0]
-        padded = np.pad(weights[:-1].reshape(order, -1, width), [(rows - order, 0), (0, 0), (0, 0)])
-        return cls(*map(parameter, (padded[:, :width], padded[:, width:], weights[-1])))
+        *both, [constant] = np.split(weights, np.cumsum([part.shape[1] for part in parts]))
+        own, driven = (
+            np.tensordot(x, y.reshape(len(x), -1, width), (0, 0))
+            for x, y in zip(means, both, strict=True)
+        )
+        return cls(*map(parameter, (own, driven, constant)))
 
     def run(self, past: Outputs, inputs: Inputs) -> Outputs:
         """A free run, as far as the inputs go: those of the past's rows, and later ones."""
@@ -77,11 +88,19 @@ class Autoregression(Frozen):
 _run = jax.jit(Autoregression.run)
 
 
-def orders(steps: Windows) -> Iterator[int]:
+def _means(ends: tuple[int, ...], rows: int) -> NDArray[np.float64]:
+    """[stretches, rows]: the weights that take the mean of each."""
+    back, edges = np.arange(rows, 0, -1), np.array([0, *ends])[:, None]
+    within = (edges[:-1] < back) & (back <= edges[1:])
+    return np.asarray(within / np.maximum(within.sum(1, keepdims=True), 1))
+
+
+def orders(steps: Windows) -> Iterator[Lags]:
     """Those that so many examples can bear."""
     (count, rows, outputs), inputs = steps.past.shape, steps.inputs.shape[2]
     bearable = min(count / 4, MOST_WEIGHTS) / (outputs + inputs)
-    return (order for order in ORDERS if order == 1 or order <= min(rows, bearable))
+    for order in (order for order in ORDERS if order == 1 or order <= min(rows, bearable)):
+        yield (each := tuple(range(1, order + 1))), each
 
 
 def size(errors: NDArray[Any]) -> NDArray[np.float64]:
@@ -102,9 +121,9 @@ def cross_validated(steps: Windows, windows: Windows, folds: int) -> tuple[Autor
         return np.arange(len(of.past)) * folds // len(of.past)
 
     tried = []
-    for order in orders(steps):
+    for lags in [*orders(steps), *STRETCHES]:
         blind = (steps.where((fold(steps) != n) | (folds == 1)) for n in range(folds))
-        models = [Autoregression.fitted(each, order) for each in blind]
+        models = [Autoregression.fitted(each, lags) for each in blind]
         errors = np.array([model.errors(windows) for model in models])
         unseen, seen = (
             size(errors[(fold(windows) + n) % folds, np.arange(len(windows.past))])

@@ -33,6 +33,7 @@ from simple_rl.world.model import BAND, FreeRun, ModelSettings, Prediction, Worl
 
 ENCODED_ROWS = 10  # With more, the encoder would recognise where in a short log it is.
 OUTCOME_STEPS = 8  # Of a window, from which reward and termination are learned.
+QUARTILE = 0.6745  # Of a standard normal.
 OUTLIER = 4.0  # In standard deviations. A larger error pulls no harder.
 
 Flat = Float[Array, "*batch size"]
@@ -158,11 +159,12 @@ class RecurrentModel(WorldModel):
         hidden, shown, seen, linear = self._both(history, actions, given)
         noise = self.disturbance.variances(actions.shape[1]).mean(0) * fit.widening**2
         # The linear members share most rows, so they differ less than they err (the jackknife).
-        doubt = fit.belief * shown[..., :reals].var(0) + (1 - fit.belief) * (
-            members - 1
-        ) * linear.var(0)
-        deviation = jnp.sqrt(noise + doubt) * self.observations.scale
-        mean = self._blended(shown.mean(0), linear.mean(0))
+        # By medians, since one that was blind to the log's only move of an action is far out.
+        middle = jnp.median(linear, axis=0)
+        apart = (members - 1) * (jnp.median(jnp.abs(linear - middle), axis=0) / QUARTILE) ** 2
+        doubt = fit.belief * shown[..., :reals].var(0) + (1 - fit.belief) * apart
+        deviation = jnp.sqrt(noise + doubt + 1e-12) * self.observations.scale
+        mean = self._blended(shown.mean(0), middle)
         classes = layers.by_entry(self.layouts.observation, mean[..., reals:]).argmax(-1)
         predicted = jnp.concatenate([self._restored(mean[..., :reals]), classes], axis=-1)
         is_given = self.layouts.observation.is_given
@@ -206,7 +208,7 @@ class RecurrentModel(WorldModel):
         """Blended by its errors on this held-out batch, and with noise enough to cover them."""
         _, shown, _, linear = self._both(batch.history, batch.actions, batch.observations)
         truth, fit = self.windows(batch).following, self.fit
-        networks, linear = shown[..., : truth.shape[-1]].mean(0), linear.mean(0)
+        networks, linear = shown[..., : truth.shape[-1]].mean(0), jnp.median(linear, axis=0)
         squares = [jnp.nansum((x - truth) ** 2, axis=(0, 1)) + 1e-12 for x in (networks, linear)]
         # In a poor log, held-out rows flatter the networks: they lie between learned ones.
         odds = squares[0] * fit.poverty**4 / squares[1]

@@ -87,7 +87,7 @@ def test_trust_on_paper():
     critic, model = jnp.float32([4, 7, 10, 99]), jnp.float32([1, -1, 1, 99])
     trust = nothing.measured(real, model, critic, jnp.full(4, 2), jnp.arange(4) < 3)
     assert trust.of(trust.novelty(jnp.float32([2, 6]))).tolist() == pytest.approx(
-        [4 / 5, 4 / (4 + 5)]
+        [4 / (4 + 1 / 4), 4 / (4 + 5 / 4)]
     )
 
 
@@ -114,7 +114,8 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut():
     ("time_limit", "terminated", "discount"),
     [
         (50, False, 0.95),
-        (500, False, 0.99),
+        (500, False, 0.98),
+        (500, True, 0.99),
         (9000, True, 0.995),
         (None, False, 0.975),
         (None, True, 0.99),

@@ -205,3 +205,31 @@ class Stopwatch(gymnasium.Env):
         self.calls.append(("step", float(action[0])))
         self.steps += 1
         return np.float32([self.steps, self.number]), 1.0, False, self.steps == self.length, {}
+
+
+class Seats(gymnasium.Env):
+    """Each seat takes one guest, and the last free one pays. A taken one is an error."""
+
+    action_space = spaces.Discrete(3, start=1)
+
+    def __init__(self, way):
+        self.way, self.observation_space = way, spaces.Discrete(4)
+        if way == "observation":
+            self.observation_space = spaces.Dict(action_mask=spaces.MultiBinary(3))
+        if way == "method":
+            self.action_masks = lambda: self.free.astype(bool).tolist()
+
+    def reset(self, *, seed=None, options=None):
+        self.free = np.ones(3, np.int8)
+        return self.observe()
+
+    def step(self, action):
+        assert self.free[action - 1], "that seat is taken"
+        self.free[action - 1] = 0
+        seen, info = self.observe()
+        return seen, float(not self.free[action:].any()), not self.free.any(), False, info
+
+    def observe(self):
+        mask = {"action_mask": self.free}
+        seen = mask if self.way == "observation" else int(self.free.sum())
+        return seen, mask if self.way == "info" else {}

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from click.testing import CliRunner
+from simple_rl_cli import sweeping
 from simple_rl_cli.commands import program
 
 from simple_rl import Error, UsageError
@@ -70,6 +71,23 @@ def test_what_is_queued_is_not_submitted_again(tmp_path, slurm):
     assert "--array=0,1\n" in sweep(tmp_path / "runs", "--slurm", "--seeds", "5,6").stdout
     again = sweep(tmp_path / "runs", "--slurm", "--seeds", "4-6", "--jobs", 2)
     assert "--array=1,2%2\n" in again.stdout
+    slurm(sbatch="grep -e --array", squeue="true")
+    assert "--array=0,1\n" in sweep(tmp_path / "runs", "--slurm", "--seeds", "7,8").stdout
+
+
+def test_jobs_side_by_side_take_the_gpus_in_turn_and_not_all_their_memory():
+    shares = [sweeping.gpu_share(slot, 3, ["4", "7"]) for slot in range(3)]
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in shares] == ["4", "7", "4"]
+    assert shares[0]["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    assert sweeping.gpu_share(0, 1, ["4", "7"]) == {}
+
+
+@pytest.mark.parametrize(("asked", "cpus"), [({}, "8"), ({"SLURM_CPUS_PER_TASK": "2"}, "2")])
+def test_the_run_gets_all_the_cpus_of_its_job(slurm, monkeypatch, asked, cpus):
+    slurm(srun='echo "$SRUN_CPUS_PER_TASK"', scontrol="true")
+    for name, value in {"SLURM_CPUS_ON_NODE": "8", **asked}.items():
+        monkeypatch.setenv(name, value)
+    assert run_script((ROOT / "scripts" / "train.sbatch").read_text(), task=0)[1] == cpus
 
 
 @pytest.mark.parametrize(

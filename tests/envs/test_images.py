@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simple_rl import UsageError
-from simple_rl.envs import making
+from simple_rl.envs import images, making
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.images import Images, looks_like_image, only_image
 
@@ -108,3 +108,13 @@ def test_a_sticky_action_does_not_outlive_a_minatar_episode():
             env.reset(seed=seed)
             frames.append(env.step(0)[0])
         assert (frames[0] == frames[1]).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 16, 16, 3), (4, 3, 16, 16)])
+def test_images_that_the_user_stacked_become_channels(shape):
+    space = gymnasium.spaces.Box(0, 255, shape, np.uint8, seed=0)
+    framing, stack = images.Framing(space, images.Images()), space.sample()
+    assert images.looks_like_image(space)
+    newest = stack[-1] if shape[-1] == 3 else stack[-1].transpose(1, 2, 0)
+    np.testing.assert_array_equal(framing.frame(stack)[..., -3:], newest)
+    np.testing.assert_array_equal(framing.image(framing.frame(stack)), stack)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from simple_rl import Error, UsageError
+from simple_rl.envs import wrappers
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.layouts import Layout
 from simple_rl.envs.making import Env, maker
@@ -18,11 +19,10 @@ from tests.support import PROBES
 
 
 def played(env, limit=600, seed=0):
-    with closing(env):
-        codecs = Codecs.of(env.observation_space, env.action_space)
-        return list(
-            play(env, codecs, random_player(codecs.layouts.action), seed, limit, "episode 7")
-        )
+    with closing(RealEnvs(Env(), lambda: env)) as envs:
+        codecs = Codecs.of(*envs.spaces[:2])
+        player = random_player(codecs.layouts.action)
+        return list(play(envs.instances[0], codecs, player, seed, limit, "episode 7"))
 
 
 def test_a_file_and_its_kwargs(tmp_path):
@@ -115,6 +115,8 @@ def test_a_reused_buffer_is_copied():
         (lambda step: (step[0][:3], *step[1:]), r"shape \(3,\).*needs \(4,\)"),
         (lambda step: (None, *step[1:]), "observations is not numeric"),
         (lambda step: (step[0], np.inf, *step[2:]), "the reward is inf"),
+        (lambda step: (step[0], np.ones(2), *step[2:]), r"shape \(2,\).*TransformReward$"),
+        (lambda step: step[:4], r"step must return \(observation, reward, terminated"),
         (lambda step: 1 / 0, "(?s)Traceback.*probes.py.*ZeroDivisionError"),
     ],
 )
@@ -124,17 +126,28 @@ def test_a_fault_names_episode_and_step(hook, expected):
     assert "episode 7, step 0" in str(raised.value)
 
 
-def test_a_fault_in_a_worker_brings_its_traceback():
-    def crashing():
-        import gymnasium
+def test_a_reset_without_info_is_told_what_to_return():
+    env = probes.Slope()
+    env.reset = lambda seed: np.zeros(2)
+    with pytest.raises(Error, match=r"reset must return \(observation, info\)"):
+        played(env)
 
-        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: 1 / 0)
 
-    with closing(RealEnvs(crashing, workers=2)) as envs:
-        codecs = Codecs.of(envs.spaces.observation, envs.spaces.action)
-        player = random_player(codecs.layouts.action)
-        with pytest.raises(Error, match=r"(?s)mine, step 0.*in <lambda>.*ZeroDivisionError"):
-            list(envs.run([lambda env: play(env, codecs, player, 0, 5, "mine")]))
+def test_what_old_gym_makes_itself_can_be_played_and_filmed():
+    assert played(maker(Env(), lambda: gym.make("CartPole-v1"))())[-1].terminated
+
+    class Filmable(FourValues):
+        def render(self, mode="human"):
+            return np.full((2, 2, 3), 0.5) if mode == "rgb_array" else None
+
+    env = maker(Env(kwargs={"render_mode": "rgb_array"}), lambda: Filmable(False))()
+    assert wrappers.rendered(env).tolist() == np.full((2, 2, 3), 127).tolist()
+
+
+def test_atari_memory_is_not_blended_like_a_screen():
+    env = maker(Env("ALE/Pong-v5", {"obs_type": "ram"}, atari_100k=True))()
+    env.reset(seed=0)
+    assert all((env.step(2)[0] == env.unwrapped.ale.getRAM()).all() for _ in range(30))
 
 
 def test_an_id_that_a_package_registers():

@@ -1,6 +1,7 @@
 """A run killed anywhere ends with the same bytes as one that never was."""
 
 import errno
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ import simple_rl
 from scripts.sameness import differences
 from simple_rl.process.signals import stop
 from simple_rl.storage import files
+from simple_rl.storage.shards import Shard
 from tests import probes
 from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny
 
@@ -144,9 +146,7 @@ def test_torn_tails_and_lost_views_are_mended(run, finished_run):
 
 
 @pytest.mark.parametrize("harm", [flip, Path.unlink])
-@pytest.mark.parametrize(
-    "pattern", ["episodes/*", "metrics.jsonl", "checkpoints/step-*", "checkpoints/*.json"]
-)
+@pytest.mark.parametrize("pattern", ["episodes/*", "metrics.jsonl", "checkpoints/step-*"])
 def test_damage_past_mending_is_named_and_nothing_changes(run, pattern, harm):
     for path in run.glob(pattern):
         harm(path)
@@ -155,6 +155,79 @@ def test_damage_past_mending_is_named_and_nothing_changes(run, pattern, harm):
     with pytest.raises(simple_rl.Error, match=name):
         train_tiny(run, "SimPLe.n_epochs=3")
     assert contents(run) == before
+
+
+@pytest.mark.parametrize("harm", [flip, Path.unlink])
+@pytest.mark.parametrize("name", ["checkpoints/restarter.json", "best_policy.safetensors"])
+def test_what_a_checkpoint_can_restore_is_written_again(run, caplog, name, harm):
+    harm(run / name)
+    assert train_tiny(run, "SimPLe.n_epochs=3")["real_steps"] == 216
+    assert f"{Path(name).name} is damaged or missing" in caplog.text
+    assert simple_rl.load_policy(run / "best_policy.safetensors")
+
+
+def test_one_changed_digit_of_a_score_is_noticed(run):
+    record = run / "metrics.jsonl"
+    record.write_text(record.read_text().replace('"real_steps": 72', '"real_steps": 73', 1))
+    with pytest.raises(simple_rl.Error, match=r"metrics\.jsonl is damaged"):
+        train_tiny(run)
+
+
+def test_a_record_that_is_removed_under_a_live_run_comes_back(finished_run, tmp_path):
+    train_tiny(
+        tmp_path, callback=lambda *_: (tmp_path / "metrics.jsonl").unlink() if _[0] < 1 else 0
+    )
+    assert not differences(tmp_path, finished_run)
+
+
+def test_a_run_whose_folder_was_replaced_leaves_the_new_one_alone(finished_run, tmp_path):
+    def replace():
+        shutil.rmtree(tmp_path / "run")
+        shutil.copytree(finished_run, tmp_path / "run")
+
+    with pytest.raises(simple_rl.Error, match="removed, moved or taken over"):
+        Counter(100, replace).train(tmp_path / "run")
+    assert contents(tmp_path / "run") == contents(finished_run)
+
+
+def test_without_locks_it_runs_until_another_job_takes_over(tmp_path, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(simple_rl.Error, match="taken over"):
+        Counter(9, lambda: (tmp_path / "lock").write_text("process 1")).train(tmp_path)
+    assert Counter().train(tmp_path)["state"] == "finished"
+    assert "cannot be locked" in caplog.text
+
+
+def test_one_bad_byte_costs_hardware_one_step(tmp_path, caplog):
+    counter, bindings = Counter(60, lambda: 1 / 0), ("Env.repeatable=False", "Eval.episodes=0")
+    with pytest.raises(simple_rl.Error):
+        counter.train(tmp_path, *bindings)
+
+    def steps():
+        pairs = (itertools.pairwise(x.arrays["observations"].tolist()) for x in episodes(tmp_path))
+        return [pair for each in pairs for pair in each]
+
+    before, shard = steps(), tmp_path / "episodes" / "stream-000.shard"
+    offsets = [offset for offset, _ in Shard(shard, "episode").scan()]
+    with shard.open("r+b") as file:
+        file.seek(offsets[2] + 40)
+        file.write(b"?!")
+    counter.train(tmp_path, *bindings)
+    assert steps()[:58] == before[:2] + before[3:]
+    assert (len(steps()), counter.steps) == (144, 146)
+    assert "the 56 whole records after that are kept" in caplog.text
+
+
+def test_a_new_run_gets_a_new_event_file_and_a_resumed_one_keeps_its_own(run):
+    [name] = os.listdir(run / "tb")
+    train_tiny(run)
+    assert os.listdir(run / "tb") == [name]
+    shutil.rmtree(run)
+    train_tiny(run, "SimPLe.n_epochs=1")
+    assert os.listdir(run / "tb") != [name]
 
 
 @pytest.mark.parametrize("room", [3, 12, 25, 40])
@@ -195,7 +268,7 @@ def test_an_extended_run_equals_one_that_asked_for_more(run, tmp_path):
 
 def test_a_finished_run_makes_no_env_and_changes_nothing(run, monkeypatch):
     before = contents(run / "checkpoints"), rows(run)
-    monkeypatch.setattr("gymnasium.make", None)
+    monkeypatch.setattr("simple_rl.envs.workers.RealEnvs", None)
     assert train_tiny(run, "Saving.seconds=5", config=())["state"] == "finished"
     assert (contents(run / "checkpoints"), rows(run)) == before
     assert "Saving.seconds = 5.0" in (run / "config.gin").read_text()

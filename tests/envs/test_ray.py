@@ -1,0 +1,108 @@
+"""Each case runs as a program of its own, inside a network namespace with its Ray cluster."""
+
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from scripts import cluster
+from scripts.sameness import differences
+from tests.support import PROGRAM, ROOT, TINY, wait_until
+
+STREAMS = ["SimPLe.real_streams=3", "SimPLe.model=None", "SimPLe.n_epochs=1"]
+
+
+def command(folder, name, *more, bindings=()):
+    shutil.copy(
+        ROOT / "tests" / "unruly.py", (folder / "code").mkdir(exist_ok=True) or folder / "code"
+    )
+    lines = [f"--set={line}" for line in [*STREAMS, *bindings]]
+    env, run = f"--env={folder}/code/unruly.py:Sleeper", f"--output-dir={folder / name}"
+    return [*PROGRAM, "train", f"--config={TINY}", env, run, *lines, *more]
+
+
+def trained(*arguments, **options):
+    result = subprocess.run(command(*arguments, **options), capture_output=True, text=True)
+    return result.returncode, result.stderr
+
+
+def actors():
+    return [x for x in psutil.process_iter(["cmdline"]) if "ray::Hosted" in str(x.info["cmdline"])]
+
+
+def same_bytes(folder):
+    with cluster.started({}) as ray:
+        assert (result := trained(folder, "remote", f"--ray={ray.address}"))[0] == 0, result[1]
+    assert trained(folder, "local")[0] == 0
+    assert not differences(folder / "remote", folder / "local")
+
+
+def kills(folder):
+    longer = ["SimPLe.real_steps_per_epoch=900", "Env.resources={'licence': 1}"]
+    assert trained(folder, "local", bindings=longer)[0] == 0
+    with cluster.started({"licence": 2}, {"licence": 1}) as ray:
+
+        def under_way(name):
+            process = subprocess.Popen(
+                command(folder, name, f"--ray={ray.address}", bindings=longer)
+            )
+            wait_until(lambda: len(list((folder / name).glob("episodes/*"))) == 3)
+            return process
+
+        with under_way("trainer") as process:
+            assert len(actors()) == 3
+            process.kill()
+        wait_until(lambda: not actors(), seconds=60)
+        shutil.copytree(folder / "trainer", folder / "without")
+        assert trained(folder, "trainer", f"--ray={ray.address}", bindings=longer)[0] == 0
+        assert trained(folder, "without", bindings=longer)[0] == 0
+        with under_way("node") as process:
+            ray.remove_node(*ray.worker_nodes, allow_graceful=False)
+        assert process.returncode == 0
+    for name in ("trainer", "without", "node"):
+        assert not differences(folder / name, folder / "local"), name
+
+
+def mistakes(folder):
+    with cluster.started({}) as ray:
+        for address, bindings, code, message in [
+            ("127.0.0.1:1", [], 2, "cannot join a Ray cluster at 127.0.0.1:1"),
+            ("nonsense", [], 2, "write it as HOST:PORT"),
+            (ray.address, ["Env.resources={'GPU': 1}"], 1, "no node of the Ray cluster has"),
+        ]:
+            began, result = (
+                time.monotonic(),
+                trained(folder, "run", f"--ray={address}", bindings=bindings),
+            )
+            assert (result[0], message in result[1], "Traceback" in result[1]) == (
+                code,
+                True,
+                False,
+            ), result
+            assert time.monotonic() - began < 60
+
+
+@pytest.mark.parametrize(
+    "case", ["same_bytes", *(pytest.param(x, marks=pytest.mark.ray) for x in ("kills", "mistakes"))]
+)
+def test_on_a_real_cluster(tmp_path, case):
+    if reason := cluster.why_not():
+        pytest.skip(f"no network namespace can be made: {reason}")
+    program = [sys.executable, "-m", "tests.envs.test_ray", case, tmp_path]
+    assert cluster.isolated(program, cwd=ROOT, timeout=600).returncode == 0
+
+
+def test_ray_is_imported_only_for_the_flag(tmp_path, monkeypatch):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    code, errors = trained(tmp_path, "run", "--ray=127.0.0.1:1")
+    assert (code, "pip install '.[ray]'" in errors) == (2, True)
+    assert trained(tmp_path, "run")[0] == 0
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))

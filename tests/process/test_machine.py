@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+from simple_rl import UsageError
+from simple_rl.process import machine
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_memory_is_that_of_the_jobs_own_cgroup(tmp_path, monkeypatch, line, file):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("5000\n")
+    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    assert machine.memory() == 5000
+
+
+def test_memory_for_each_cpu(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "3")
+    with pytest.raises(UsageError, match=r"there are 0\.3 GB"):
+        machine.check_memory(10**9, "weights")
+
+
+def test_cores_are_those_that_we_may_use(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 5, 9}, raising=False)
+    assert machine.cores() == 3

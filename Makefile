@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The arithmetic, the formats and one tiny run. `make test` has the rest.
+QUICK_TESTS := tests/config tests/data tests/storage tests/process tests/networks tests/envs/test_codec.py \
+	tests/envs/test_making.py tests/logs/test_reading.py tests/learners/test_arithmetic.py \
+	tests/training/test_trainer.py tests/released/test_surface.py::test_nothing_public_has_gone_or_changed \
+	tests/pipeline/test_resume.py::test_an_extended_run_equals_one_that_asked_for_more
 
-.PHONY: run install test lint test-slurm soak scores bench bench-quick overheads speed
+.PHONY: run install test check lint test-slurm test-ray soak scores suite suite-quick plants verdicts streams bench bench-quick overheads speed
 
 run: install
 	$(BIN)/simple-rl train --config cartpole
@@ -16,6 +21,9 @@ install: .venv/installed
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +32,24 @@ lint: install
 
 test-slurm: install
 	$(BIN)/pytest -m slurm -rs tests/cli/test_slurm.py
+
+test-ray: install
+	$(BIN)/pytest -m ray -rs tests/envs/test_ray.py
+
+suite: install
+	$(BIN)/python -m scripts.suite $(ARGUMENTS)
+
+suite-quick: install
+	$(BIN)/python -m scripts.suite --quick $(ARGUMENTS)
+
+plants: install
+	$(BIN)/python -m scripts.plants --speed $(ARGUMENTS)
+
+verdicts: install
+	$(BIN)/python -m scripts.verdicts
+
+streams: install
+	$(BIN)/python -m scripts.streams
 
 soak: install
 	$(BIN)/python -m scripts.soak

@@ -99,7 +99,8 @@ def speed_ratio(run: Path, plant: Plant, candidates: int = 1000, steps: int = 50
     model, world = simple_rl.load_model(run), simple_rl.load_world(run)
     past, generator = plant.test[:WARM_UP], np.random.default_rng(0)
     plans = {
-        x: generator.choice(plant.fit[x], (candidates, steps)).astype("f") for x in plant.actions
+        x: generator.choice(plant.fit[x].drop_nulls(), (candidates, steps)).astype("f")
+        for x in plant.actions
     }
     seen = {name: past[name].to_numpy() for name in [*plant.measured, *plant.given]}
 

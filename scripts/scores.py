@@ -29,16 +29,24 @@ class Case(NamedTuple):
 
 LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
 SHORT = "SimPLe.n_epochs=5"
+WHOLE, HALF = "SimPLe.steps=10000", "SimPLe.steps=5000"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
 CASES = {
     "cartpole": Case(475, "cartpole", seeds=range(5)),
     "pendulum": Case(-180, "pendulum", seeds=range(5)),
     "acrobot": Case(-100, "acrobot", seeds=range(5)),
-    "general-cartpole": Case(475, "base", "CartPole-v1", seeds=LATER_SEEDS),
-    "general-pendulum": Case(-180, "base", "Pendulum-v1", seeds=LATER_SEEDS),
-    "general-acrobot": Case(-100, "base", "Acrobot-v1", seeds=LATER_SEEDS),
-    "general-frozenlake": Case(0.5, "base", "FrozenLake-v1", seeds=LATER_SEEDS),
-    "general-mountaincar": Case(90, "base", "MountainCarContinuous-v0", seeds=LATER_SEEDS),
+    "base-cartpole": Case(475, "base", "CartPole-v1", seeds=LATER_SEEDS),
+    "base-pendulum": Case(-180, "base", "Pendulum-v1", seeds=LATER_SEEDS),
+    "base-acrobot": Case(-100, "base", "Acrobot-v1", seeds=LATER_SEEDS),
+    "base-frozenlake": Case(0.5, "base", "FrozenLake-v1", seeds=LATER_SEEDS),
+    "base-mountaincar": Case(90, "base", "MountainCarContinuous-v0", seeds=LATER_SEEDS),
+    "general-cartpole": Case(475, "general", "CartPole-v1", (WHOLE,)),
+    "general-pendulum": Case(-180, "general", "Pendulum-v1", (WHOLE,)),
+    "general-acrobot": Case(-100, "general", "Acrobot-v1", (WHOLE,)),
+    "general-frozenlake": Case(0.5, "general", "FrozenLake-v1", (WHOLE,)),
+    "general-mountaincar": Case(90, "general", "MountainCarContinuous-v0", (WHOLE,)),
+    "memory-pendulum": Case(-250, "memory", "scripts/hidden.py:pendulum", (HALF,)),
+    "memory-cartpole": Case(475, "memory", "scripts/hidden.py:cartpole", (HALF,)),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
     "serialized": Case(195, "cartpole_serialized"),
     "serialized-fresh-policy": Case(

@@ -1,6 +1,6 @@
 """Kills runs with SIGKILL at random moments, and checks that each ends as an untouched one does.
 
-python -m scripts.soak [--kills 200] [--seed 0]
+python -m scripts.soak [--kills 200] [--seed 0] [CASE...]
 """
 
 import random
@@ -9,23 +9,40 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import click
+import psutil
 
 from scripts.sameness import differences
 
-SETTINGS = [
-    *("SimPLe.n_epochs=20", "SimPLe.real_steps_per_epoch=200", "Saving.seconds=0"),
-    *("world_model/Trainer.first_steps=2000", "world_model/Trainer.steps=1200"),
-    *("Dreams.iterations=1200", "Eval.episodes=3"),
-]
-CONFIG = Path(__file__).parent.parent / "tests" / "tiny.gin"
+TESTS = Path(__file__).parent.parent / "tests"
+CASES = {
+    "base": (
+        TESTS / "tiny.gin",
+        *("SimPLe.n_epochs=20", "SimPLe.real_steps_per_epoch=200", "Eval.episodes=3"),
+        *("world_model/Trainer.first_steps=2000", "world_model/Trainer.steps=1200"),
+        "Dreams.iterations=1200",
+    ),
+    "general": (
+        TESTS / "tiny_general.gin",
+        *("SimPLe.n_epochs=30", "SimPLe.real_steps_per_epoch=140", "SimPLe.real_streams=2"),
+        *("SAC.iterations=5", "world_model/Trainer.steps_per_real_step=5"),
+    ),
+    "log": (
+        TESTS.parent / "docs" / "examples" / "vessel.gin",
+        *("Recurrent.members=3", "Recurrent.judges=1", "Recurrent.steps=10", "Backprop.dreams=4"),
+        *("world_model/Trainer.batch_size=6", "world_model/Trainer.first_steps=12000"),
+        *("world_model/Trainer.patience=60", "Backprop.horizon=10", "Backprop.iterations=12000"),
+    ),
+}
 
 
-def start(run: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "simple_rl_cli", "train", f"--config={CONFIG}"]
-    command += [f"--output-dir={run}", *(f"--set={line}" for line in SETTINGS)]
+def start(case: str, run: Path) -> subprocess.Popen[bytes]:
+    config, *settings = CASES[case]
+    command = [sys.executable, "-m", "simple_rl_cli", "train", f"--config={config}"]
+    command += [f"--output-dir={run}", *(f"--set={x}" for x in [*settings, "Saving.seconds=0"])]
     with run.with_suffix(".log").open("ab") as log:
         return subprocess.Popen(command, stdout=log, stderr=log)
 
@@ -45,30 +62,47 @@ def wait_for_moment(process: subprocess.Popen[bytes], run: Path, chance: random.
     return moment
 
 
-@click.command()
-@click.option("--kills", default=200, show_default=True)
-@click.option("--seed", default=0, show_default=True)
-def main(kills: int, seed: int) -> None:
-    chance, tally = random.Random(seed), Counter[str]()
-    folder = Path(tempfile.mkdtemp(prefix="simple-rl-soak-"))
-    if start(folder / "reference").wait():
+def kill_a_worker(process: subprocess.Popen[bytes], chance: random.Random) -> bool:
+    """Or its keeper. The trainer must get over it, or else be killed in the attempt."""
+    with suppress(psutil.NoSuchProcess):
+        if family := psutil.Process(process.pid).children(recursive=True):
+            chance.choice(family).kill()
+            time.sleep(chance.uniform(0, 2))
+            return True
+    return False
+
+
+def soak(case: str, kills: int, chance: random.Random) -> None:
+    tally, folder = Counter[str](), Path(tempfile.mkdtemp(prefix="simple-rl-soak-"))
+    if start(case, folder / "reference").wait():
         sys.exit(f"the reference run failed: see {folder}")
     while tally["kills"] < kills:
         run = folder / f"run-{tally['runs']}"
         while tally["kills"] < kills:
-            process = start(run)
+            process = start(case, run)
             moment = wait_for_moment(process, run, chance)
+            if moment == "work" and kill_a_worker(process, chance):
+                tally.update(["kills", "worker"])
             process.kill()
             if process.wait() >= 0:  # It ended by itself.
                 break
             tally.update(["kills", moment])
             tally["left a file half written"] += any(run.rglob("*.partial"))
         else:
-            process = start(run)
+            process = start(case, run)
         if process.wait() or (found := differences(run, folder / "reference")):
             sys.exit(f"{run} failed" if process.returncode else f"{run} differs in {found}")
         tally["runs"] += 1
-        print(f"same as the reference so far: {dict(tally)}", flush=True)
+        print(f"{case}: same as the reference so far: {dict(tally)}", flush=True)
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
+@click.option("--kills", default=200, show_default=True, help="In all, shared among the cases.")
+@click.option("--seed", default=0, show_default=True)
+def main(cases: tuple[str, ...], kills: int, seed: int) -> None:
+    for case in cases or CASES:
+        soak(case, -(-kills // len(cases or CASES)), random.Random(seed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Envs as wrappers around simulators and rigs behave. They leave their marks in the folder `notes`."""
+"""Envs that behave as simulators and rigs do. They leave their marks in the folder `notes`."""
 
 import ctypes
 import multiprocessing
@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 
 class Drift(gymnasium.Env):
-    """Draws from the global generators. At its step `at`, over all its lives, comes its `trouble`."""
+    """Draws from the global generators. Its `trouble` comes at step `at` of all its lives."""
 
     action_space = spaces.Discrete(2)
 

@@ -29,6 +29,15 @@ def gathered(x: Stack, rows: int, shift: int = 0) -> Shaped[Array, "rows *rest"]
     return jax.lax.collapse(jnp.roll(x.swapaxes(0, 1), -shift, axis=1), 0, 2)[:rows]
 
 
+def median(x: Stack) -> Float[Array, "batch *rest"]:
+    """Over the members, by swaps of neighbours: for so few, XLA's sort is many times slower."""
+    rows = list(x)
+    for turn in range(len(rows)):
+        for n in range(turn % 2, len(rows) - 1, 2):
+            rows[n : n + 2] = jnp.minimum(*rows[n : n + 2]), jnp.maximum(*rows[n : n + 2])
+    return (rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
+
+
 def _applied(layer: Linear, x: Stack) -> Stack:
     return layer(jax.lax.collapse(x, 1, -1)).reshape(*x.shape[:-1], layer.bias.shape[-1])
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
 from simple_rl.data.replay import LONGEST_BLOCK
+from simple_rl.networks.state_space import median
 from simple_rl.pipeline.dreaming import Learned
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.training import devices
@@ -120,7 +121,7 @@ def _held_out_runs(steps: int, learned: Learned, rows: Int[Array, " runs"]) -> A
     assert isinstance(model, RecurrentModel)
     batch = table.batch(rows, model.settings.history, steps, masked=True)
     asked = batch.history, batch.actions, batch.observations
-    run, linear = model.free_run(*asked), jnp.median(model.members_runs(*asked)[1], axis=0)
+    run, linear = model.free_run(*asked), median(model.members_runs(*asked)[1])
     logged = jnp.where(jnp.cumprod(batch.mask, axis=1)[..., None], batch.observations, jnp.nan)
     return logged, run.mean, BAND * run.deviation, linear, table.observed(rows)[:, None]
 

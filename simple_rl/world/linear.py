@@ -111,10 +111,13 @@ def size(errors: NDArray[Any]) -> NDArray[np.float64]:
     )
 
 
-def cross_validated(steps: Windows, windows: Windows, folds: int) -> tuple[Autoregression, Any]:
+def cross_validated(
+    steps: Windows, windows: Windows, folds: int
+) -> tuple[Autoregression, Any, Any]:
     """A stack of models, each blind to one stretch of the log, of the order that runs best there.
 
-    Also gives the log's poverty: how many times larger a model's errors are where it was blind.
+    Also gives their errors where they were not blind, and the log's poverty: how many times larger
+    those are where they were.
     """
 
     def fold(of: Windows) -> NDArray[np.int64]:
@@ -129,6 +132,7 @@ def cross_validated(steps: Windows, windows: Windows, folds: int) -> tuple[Autor
             size(errors[(fold(windows) + n) % folds, np.arange(len(windows.past))])
             for n in (0, folds // 2)
         )
-        tried.append((np.log(unseen + 1e-9).sum(), models, np.maximum(unseen / (seen + 1e-9), 1)))
-    _, models, poverty = min(tried, key=lambda each: each[0])
-    return jax.tree.map(lambda *x: np.stack(x), *models), poverty
+        tried.append((np.log(unseen + 1e-9).sum(), models, seen, unseen))
+    _, models, seen, unseen = min(tried, key=lambda each: each[0])
+    poverty = np.maximum(unseen / (seen + 1e-9), 1)
+    return jax.tree.map(lambda *x: np.stack(x), *models), seen, poverty

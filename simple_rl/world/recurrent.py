@@ -26,7 +26,14 @@ from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import Normalizer, parameter
-from simple_rl.networks.state_space import Disturbance, Shortcut, StateSpace, dealt, gathered
+from simple_rl.networks.state_space import (
+    Disturbance,
+    Shortcut,
+    StateSpace,
+    dealt,
+    gathered,
+    median,
+)
 from simple_rl.training.tasks import Frozen, Terms, Weighted
 from simple_rl.world.linear import Autoregression, Windows, cross_validated
 from simple_rl.world.model import BAND, FreeRun, ModelSettings, Prediction, WorldModel
@@ -73,7 +80,7 @@ class Recurrent(ModelSettings):
             actions=Normalizer.identity(action.reals),
             rewards=Normalizer.identity(1),
             linear=Autoregression.blank(members, self.history, observation.reals, inputs),
-            fit=Fit(*[parameter(np.ones(observation.reals))] * 3),
+            fit=Fit(*[parameter(np.ones(observation.reals))] * 4),
             layouts=layouts,
             settings=self,
         )
@@ -82,7 +89,8 @@ class Recurrent(ModelSettings):
 class Fit(Frozen):
     """What was measured of each reading."""
 
-    poverty: Float[Array, " reals"]  # See `linear.cross_validated`.
+    linear_error: Float[Array, " reals"]  # For these two, see `linear.cross_validated`.
+    poverty: Float[Array, " reals"]
     belief: Float[Array, " reals"]  # The networks' share in the blend.
     widening: Float[Array, " reals"]  # On the noise that training showed, to fit held-out errors.
 
@@ -160,8 +168,8 @@ class RecurrentModel(WorldModel):
         noise = self.disturbance.variances(actions.shape[1]).mean(0) * fit.widening**2
         # The linear members share most rows, so they differ less than they err (the jackknife).
         # By medians, since one that was blind to the log's only move of an action is far out.
-        middle = jnp.median(linear, axis=0)
-        apart = (members - 1) * (jnp.median(jnp.abs(linear - middle), axis=0) / QUARTILE) ** 2
+        middle = median(linear)
+        apart = (members - 1) * (median(jnp.abs(linear - middle)) / QUARTILE) ** 2
         doubt = fit.belief * shown[..., :reals].var(0) + (1 - fit.belief) * apart
         deviation = jnp.sqrt(noise + doubt + 1e-12) * self.observations.scale
         mean = self._blended(shown.mean(0), middle)
@@ -200,24 +208,32 @@ class RecurrentModel(WorldModel):
         return Windows._make([self._outputs(batch.history.observations), inputs, following])
 
     def with_linear(self, steps: Windows, windows: Windows) -> Self:
-        linear, poverty = cross_validated(steps, windows, self.settings.members)
-        fit = dataclasses.replace(self.fit, poverty=parameter(poverty))
+        linear, error, poverty = cross_validated(steps, windows, self.settings.members)
+        fit = dataclasses.replace(
+            self.fit, linear_error=parameter(error), poverty=parameter(poverty)
+        )
         return dataclasses.replace(self, linear=linear, fit=fit)
 
     def calibrated(self, batch: Batch) -> Self:
         """Blended by its errors on this held-out batch, and with noise enough to cover them."""
         _, shown, _, linear = self._both(batch.history, batch.actions, batch.observations)
         truth, fit = self.windows(batch).following, self.fit
-        networks, linear = shown[..., : truth.shape[-1]].mean(0), jnp.median(linear, axis=0)
-        squares = [jnp.nansum((x - truth) ** 2, axis=(0, 1)) + 1e-12 for x in (networks, linear)]
+        networks, linear = shown[..., : truth.shape[-1]].mean(0), median(linear)
+        squares = [
+            jnp.nan_to_num(jnp.nanmean((x - truth) ** 2, (0, 1))) + 1e-12
+            for x in (networks, linear)
+        ]
         # In a poor log, held-out rows flatter the networks: they lie between learned ones.
-        odds = squares[0] * fit.poverty**4 / squares[1]
+        # And a few stretches may flatter a linear model, which all the others show to be wrong.
+        odds = squares[0] * fit.poverty**4 / jnp.maximum(squares[1], fit.linear_error**2)
         belief = 1 / (1 + jnp.minimum(odds, 1e6) ** 3) if self.settings.linear else fit.belief
         errors = belief * networks + (1 - belief) * linear - truth
         misses = jnp.abs(errors) / jnp.sqrt(self.disturbance.variances(truth.shape[1]).mean(0))
         widening = jnp.nanquantile(jax.lax.collapse(misses, 0, 2), 0.9, axis=0) / BAND
-        fit = Fit(fit.poverty, belief, jnp.maximum(jnp.nan_to_num(widening), belief))
-        return dataclasses.replace(self, fit=fit)
+        widening = jnp.maximum(jnp.nan_to_num(widening), belief)
+        return dataclasses.replace(
+            self, fit=dataclasses.replace(fit, belief=belief, widening=widening)
+        )
 
     def begin(self, history: History) -> State:
         history = _completed(history, self.observations)

@@ -1,4 +1,4 @@
-"""Whatever the env does, the trainer says so, stores no false step, and leaves no process behind."""
+"""Whatever the env does, the trainer says so, stores no false step, and leaves no process."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""A file as people save it gives the same rows as a clean one, or a message that names the cause."""
+"""A file as people save it gives the same rows as a clean one, or a message with the cause."""
 
 from datetime import datetime, timedelta
 

@@ -61,8 +61,10 @@ def test_a_rate_holds_in_collection_in_dreams_and_in_the_file(tmp_path, config):
     policy.reset(action=[1.0])
     assert 0.95 <= policy([0, 0]) < 1
     if config == TINY:
-        taken = dreamed(tmp_path).next_histories.actions[..., 0, 0]
-        assert 0.02 < abs(np.diff(taken, axis=0)).max() <= 0.05
+        rollout = dreamed(tmp_path)
+        before, after = (x.actions[..., 0, 0] for x in (rollout.histories, rollout.next_histories))
+        moves = abs(after - before)[~rollout.outcomes.terminated & (before < 1.5)]
+        assert 0.02 < moves.max() <= 0.05
 
 
 @pytest.mark.parametrize(

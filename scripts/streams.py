@@ -53,9 +53,8 @@ def main() -> None:
     print("| streams | steps a second | beside one | the trainer's ms for a step | start-up, s |")
     print("|---" * 5 + "|")
     for streams, (rate, cost, start) in found.items():
-        print(
-            f"| {streams} | {rate:.1f} | {rate / found[1][0]:.1f} | {1000 * cost:.1f} | {start:.0f} |"
-        )
+        cells = [f"{x:.1f}" for x in (rate, rate / found[1][0], 1000 * cost, start)]
+        print(f"| {streams} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

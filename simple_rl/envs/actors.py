@@ -27,7 +27,16 @@ except ImportError as error:
 
 log = logging.getLogger(__name__)
 CONNECTING_SECONDS, PLACING_SECONDS = 40, 15
-NOT_SHIPPED = [".*", "__pycache__", "runs", "venv", "*.shard", "*.safetensors", "*.tfevents.*"]
+NOT_SHIPPED = [
+    ".git",
+    ".venv*",
+    "venv",
+    "__pycache__",
+    "runs",
+    "*.shard",
+    "*.safetensors",
+    "*.tfevents.*",
+]
 
 
 class Cluster:

@@ -31,7 +31,7 @@ def gathered(x: Stack, rows: int, shift: int = 0) -> Shaped[Array, "rows *rest"]
 
 def median(x: Stack) -> Float[Array, "batch *rest"]:
     """Over the members, by swaps of neighbours: for so few, XLA's sort is many times slower."""
-    rows = list(x)
+    rows: list[Array] = list(x)
     for turn in range(len(rows)):
         for n in range(turn % 2, len(rows) - 1, 2):
             rows[n : n + 2] = jnp.minimum(*rows[n : n + 2]), jnp.maximum(*rows[n : n + 2])

@@ -163,7 +163,7 @@ class Fence(NamedTuple):
     def cost(self, observation: Any) -> Any:
         """Steepest at the limit, so that no reward is worth even a little past it."""
         excess = self.excess(observation).clip(0, 5)
-        return self.weight * (3 * excess / (excess + 0.05) + 5 * excess).sum(-1)
+        return self.weight * (3 * excess / (excess + 0.05) + 15 * excess).sum(-1)
 
 
 class Buffer(NamedTuple):

@@ -75,10 +75,18 @@ def is_callers(settings: Env, factory: Factory | None) -> bool:
     """Whether the env may lean on the state of the program that asks for it."""
     if factory or settings.legacy_gym:
         return bool(factory) or "gym" in sys.modules
+    if not _is_plain([settings.kwargs, settings.reset_options]):
+        return True
     spec = next((x for x in gymnasium.registry.values() if settings.id in (x.id, x.name)), None)
     if spec is None or spec.namespace in games.FAMILIES or games.is_atari(spec.id):
         return False
     return not str(spec.entry_point).startswith("gymnasium.")
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, int | float | str)
 
 
 def maker(settings: Env, factory: Factory | None = None) -> Callable[[], GymEnv]:

@@ -45,7 +45,7 @@ class RealEnvs:
             self._stack.enter_context(stop.granting(settings.grace))
             there = self._join(ray) if ray else settings
             self._make = making.maker(there, factory)
-            stays = making.is_callers(settings, factory) and not stop.owns_process
+            stays = making.is_callers(settings, factory)
             self._here = settings.in_process or (stays and not (ray or settings.step_seconds))
             first = Instance(InProcess if self._here else self._host, self._make, settings)
             self.instances = [first]

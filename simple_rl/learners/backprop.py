@@ -26,6 +26,7 @@ from simple_rl.training.update import apply_gradients
 from simple_rl.world.simulator import Dream, Simulator
 
 BEYOND = 0.6  # In standard deviations: how far a setpoint may lie from a logged reading.
+LIMIT_REACH = 2.0  # The same, for a limit that is to be tried as a setpoint.
 
 Actions = Float[Array, "batch action"]
 
@@ -76,7 +77,7 @@ class Backprop(Algorithm):
     iterations: Size = 1000  # In each epoch.
     dreams: Size = 40
     horizon: Size = 100
-    mismatch: Weight = 0.15  # The deviation of the plants' gains, and of their loads.
+    mismatch: Weight = 0.2  # The deviation of the plants' gains, and of their loads.
     smoothness: Weight = 0.1  # The cost of a move of one deviation, in spreads of the reward.
     caution: Weight = 0.05  # The cost of the members' disagreement, in the same.
     final_rate: Share = 0.02
@@ -167,10 +168,17 @@ class Backprop(Algorithm):
 def _draw_setpoints(
     policy: ControllerNetwork, world: Simulator, key: PRNGKeyArray, shape: tuple[int, int]
 ) -> Float[Array, "steps batch size"]:
-    """Near readings that the plant has had together, and so can have again."""
-    rows_key, shift_key = jax.random.split(key)
+    """Near readings that the plant has had together, and so can have again; or near a limit."""
+    rows_key, shift_key, side_key = jax.random.split(key, 3)
     rows = world.buffer.steps.draw(rows_key, shape[0] * shape[1]).reshape(shape)
     layout = policy.layouts.observation
     readings: Array = world.buffer.table.observations[rows][..., layout.readings]
     scale = jnp.pad(policy.observations.scale, (0, len(layout.classes)))
-    return readings + scale * jax.random.uniform(shift_key, readings.shape, None, -BEYOND, BEYOND)
+    shifts = scale * jax.random.uniform(shift_key, readings.shape, None, -BEYOND, BEYOND)
+    if fence := world.buffer.fence:
+        # Large steps toward a limit are where it gets passed, and a log has few of them.
+        low, high = fence.low[layout.readings], fence.high[layout.readings]
+        limit = jnp.where(jax.random.bernoulli(side_key, 0.5, readings.shape), low, high)
+        in_reach = jnp.abs(limit - readings) < LIMIT_REACH * scale
+        return jnp.where(in_reach, limit + shifts / 2, readings + shifts)
+    return readings + shifts

@@ -102,7 +102,7 @@ class SAC(Algorithm):
             actor_optimizer=Task.of(self.optimizer).start(policy),
             critic_optimizer=_task(self.critic_optimizer).start(networks),
             log_temperatures=jnp.full(2, math.log(FIRST_TEMPERATURE), jnp.float32),
-            trust=Trust(*jnp.zeros(4)),
+            trust=Trust(*jnp.zeros(len(Trust._fields))),
             appraised=jnp.zeros(2, jnp.int32),
             dreams=Starts(history, jnp.zeros(self.dreams, jnp.int32)),
             beliefs=jnp.zeros(self.dreams),

@@ -26,6 +26,7 @@ class Trust(NamedTuple):
     model_error: Float[Array, ""]
     critic_error: Float[Array, ""]
     disagreement: Float[Array, ""]
+    spread: Float[Array, ""]  # The error of forecasting one worth for all steps.
 
     def measured(
         self,
@@ -36,8 +37,9 @@ class Trust(NamedTuple):
         counts: Bool[Array, " batch"],
     ) -> Self:
         """An error that all the critics' values share changes no action, so it is left out."""
-        bias = jnp.nan_to_num(jnp.nanmedian(jnp.where(counts, critic - real, jnp.nan)))
-        terms = 1.0, jnp.abs(model - real), jnp.abs(critic - real - bias), disagreement
+        both = jnp.where(counts, jnp.stack([critic - real, real]), jnp.nan)
+        missed, spread = jnp.abs(both - jnp.nan_to_num(jnp.nanmedian(both, 1, keepdims=True)))
+        terms = 1.0, jnp.abs(model - real), missed, disagreement, spread
         sums = (jnp.where(counts, term, 0).sum() for term in terms)
         return type(self)(*(MEMORY * old + new for old, new in zip(self, sums, strict=True)))
 
@@ -48,7 +50,10 @@ class Trust(NamedTuple):
     def of(self, novelty: Batch) -> Batch:
         """From 0 to 1, and 0 until something is measured. Half the error grows with novelty."""
         doubt = (LEVER * self.model_error) ** 2 * (1 + jnp.minimum(novelty, 1e6) ** 2) / 2
-        return self.critic_error**2 / (self.critic_error**2 + doubt + TINY)
+        # A bad model spoils the critics, and would then look good beside them. So it must also
+        # beat a forecast that it cannot spoil.
+        skill = 1 - jnp.minimum(self.model_error / (self.spread + TINY), 1) ** 2
+        return skill * self.critic_error**2 / (self.critic_error**2 + doubt + TINY)
 
 
 def trusted_returns(

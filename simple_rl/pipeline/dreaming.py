@@ -78,7 +78,7 @@ class Dreamer:
     def _simulator(self, learned: Learned) -> Simulator:
         model, buffer = learned
         if isinstance(model, RecurrentModel):
-            model = model.among(range(model.settings.members - model.settings.judges))
+            model = model.pupils()
         simulator = self.world.simulator(Learned(model, buffer.fenced()))
         return dataclasses.replace(simulator, fenced=True)
 

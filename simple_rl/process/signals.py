@@ -20,7 +20,6 @@ class Stop:
 
     def __init__(self) -> None:
         self.requested_at = math.inf
-        self.owns_process = False
         self._grace = 0.0
         self.unsaved_work = False  # Set while leaving at once would lose training steps.
         self._interrupts = 0
@@ -68,7 +67,6 @@ class Stop:
         Python runs a handler only between two bytecodes of the main thread, but it writes to
         the wake-up pipe at once.
         """
-        self.owns_process = True
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)

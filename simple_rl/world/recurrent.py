@@ -40,6 +40,7 @@ from simple_rl.world.model import BAND, FreeRun, ModelSettings, Prediction, Worl
 
 ENCODED_ROWS = 10  # With more, the encoder would recognise where in a short log it is.
 OUTCOME_STEPS = 8  # Of a window, from which reward and termination are learned.
+USABLE = 0.25  # The most that a linear model may err, in standard deviations, to be dreamed by.
 QUARTILE = 0.6745  # Of a standard normal.
 OUTLIER = 4.0  # In standard deviations. A larger error pulls no harder.
 
@@ -125,6 +126,7 @@ class RecurrentModel(WorldModel):
     fit: Fit
     layouts: Layouts = eqx.field(static=True)
     settings: Recurrent = eqx.field(static=True)
+    sceptics: int = eqx.field(static=True, default=0)  # See `pupils`.
 
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
         layout, count = self.layouts.observation, len(batch.mask)
@@ -198,6 +200,14 @@ class RecurrentModel(WorldModel):
         settings = dataclasses.replace(self.settings, members=len(members), judges=0)
         return dataclasses.replace(self, **chosen, settings=settings)
 
+    def pupils(self) -> Self:
+        """The members that train a policy. Beyond its log a network levels off, where a plant may
+        not. So two of five dream by their linear models alone, where those fit at all.
+        """
+        count = self.settings.members - self.settings.judges
+        sceptics = 2 * count // 5 * self.settings.linear
+        return dataclasses.replace(self.among(range(count)), sceptics=sceptics)
+
     def windows(self, batch: Batch) -> Windows:
         """A batch as the linear model reads it."""
         seen = jnp.concatenate([batch.history.observations, batch.observations], axis=1)
@@ -241,7 +251,7 @@ class RecurrentModel(WorldModel):
         def belief(shift: int) -> Belief:
             ours = jax.tree.map(lambda x: dealt(x, self.settings.members, shift), history)
             hidden, offset = (gathered(x, len(history.actions), shift) for x in self._encoded(ours))
-            return Belief(hidden, self.fit.belief * offset)
+            return Belief(hidden, self._beliefs(len(offset)) * offset)
 
         past = (
             self._outputs(history.observations),
@@ -292,7 +302,10 @@ class RecurrentModel(WorldModel):
         classes = jax.random.categorical(
             class_key, layers.by_entry(layout, shown[:, layout.reals :])
         )
-        reals = self._restored(self._blended(shown, linear[:, 0])[:, : layout.reals] + added)
+        share = self._beliefs(count)
+        reals = self._restored(
+            share * shown[:, : layout.reals] + (1 - share) * linear[:, 0] + added
+        )
         observation = given(jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1))
         pairs = (state.own.hidden, own.hidden), (state.observation, observation), (action,)
         outcomes = self._outcomes(*(dealt(jnp.stack(x, axis=1), members) for x in pairs))
@@ -345,6 +358,10 @@ class RecurrentModel(WorldModel):
             return hidden, shown, seen, shown[..., : self.layouts.observation.reals]
         run = jax.vmap(Autoregression.run, (0, None, None))
         return hidden, shown, seen, run(self.linear, self._outputs(history.observations), inputs)
+
+    def _beliefs(self, rows: int) -> Reals:
+        sceptical = np.arange(rows)[:, None] % self.settings.members < self.sceptics
+        return jnp.where(sceptical & (self.fit.linear_error < USABLE), 0, self.fit.belief)
 
     def _blended(self, shown: Array, linear: Reals) -> Array:
         reals = linear.shape[-1]

@@ -81,13 +81,14 @@ def test_trusted_returns_on_paper(trust, targets, value):
 
 
 def test_trust_on_paper():
-    nothing, real = Trust(*jnp.zeros(4)), jnp.zeros(4)
+    nothing, real = Trust(*jnp.zeros(5)), jnp.float32([-3, 0, 3, 0])
     assert nothing.of(nothing.novelty(jnp.ones(1))) == 0
     # The critics err by 2 about a shared 7, and the model by 1. The last step does not count.
-    critic, model = jnp.float32([4, 7, 10, 99]), jnp.float32([1, -1, 1, 99])
+    critic, model = real + jnp.float32([4, 7, 10, 99]), real + jnp.float32([1, -1, 1, 99])
     trust = nothing.measured(real, model, critic, jnp.full(4, 2), jnp.arange(4) < 3)
+    skill = 1 - (1 / 2) ** 2  # A constant would err by 2.
     assert trust.of(trust.novelty(jnp.float32([2, 6]))).tolist() == pytest.approx(
-        [4 / (4 + 1 / 4), 4 / (4 + 5 / 4)]
+        [skill * 4 / (4 + 1 / 4), skill * 4 / (4 + 5 / 4)]
     )
 
 

@@ -103,7 +103,7 @@ def test_a_policy_file_cannot_make_evaluate_run_code(finished_run, tmp_path):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     loaded, env = simple_rl.load_policy(finished_run), Env(f"{tmp_path}/trap.py:make")
     (tmp_path / "policy").write_bytes(
-        policy_bytes(trees.to_arrays(loaded._policy), MLPPolicy(8, 1), loaded.codecs, 0, env)
+        policy_bytes(trees.to_arrays(loaded.network), MLPPolicy(8, 1), loaded.codecs, 0, env)
     )
     with pytest.raises(simple_rl.UsageError, match="give --env"):
         evaluate(tmp_path / "policy")
@@ -118,7 +118,7 @@ def test_a_policy_file_cannot_make_evaluate_run_code(finished_run, tmp_path):
 def test_a_video_without_its_extra_gives_the_install_command(finished_run, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygame", None)
     with pytest.raises(simple_rl.UsageError, match=r"pip install '\.\[render\]'"):
-        evaluate(finished_run, on_frame=print)
+        evaluate(finished_run, on_frame=print, bindings=["Env.in_process=True"])
 
 
 def test_a_recording_feeds_an_offline_run_that_keeps_its_own_copy(finished_run, tmp_path):
@@ -237,7 +237,7 @@ def test_real_steps_within_each_epoch_are_learned_from_by_the_policy_that_took_t
     policies = []
 
     def remember(epoch, score):
-        policies.append(simple_rl.load_policy(tmp_path)._policy)
+        policies.append(simple_rl.load_policy(tmp_path).network)
 
     train_tiny(tmp_path, *bindings, callback=remember)
     taken = [each.arrays for each in EpisodeStore(tmp_path / "episodes").episodes(1)]

@@ -2,7 +2,6 @@
 
 import shutil
 
-import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -228,4 +227,3 @@ def test_the_envs_of_the_extras_resume_within_an_episode(tmp_path, name):
     train(tmp_path, *bindings, env=name, steps=20)
     assert train(tmp_path, *bindings, env=name, steps=25)["repeated_steps"] == 20
     assert [each.steps for each in episodes(tmp_path)] == [25]
-    assert name in gymnasium.registry

@@ -35,7 +35,7 @@ def test_a_truncation_bootstraps_and_a_termination_does_not(tmp_path, model):
     bindings += ["SimPLe.n_epochs=20"] if model == "None" else []
     simple_rl.train(TINY, tmp_path, bindings=bindings, env=probes.Fork)
     states = History(np.float32([[[0]], [[1]]]), np.zeros((2, 0, 1)))
-    values = jax.jit(lambda policy: policy.value(states))(simple_rl.load_policy(tmp_path)._policy)
+    values = jax.jit(lambda policy: policy.value(states))(simple_rl.load_policy(tmp_path).network)
     assert values.tolist() == pytest.approx([1, 2], abs=0.15)
 
 

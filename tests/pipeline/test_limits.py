@@ -95,7 +95,7 @@ def test_the_cost_of_a_limit_on_paper():
     Limits(observations={0: (None, 0.9)}).mark(codecs)
     buffer = replay_of(codecs, [episode([[1.0], [-1], [1], [-1]], rewards=[2, 2, 2])]).buffer()
     assert buffer.table.rewards[:3].tolist() == [2, 2, 2]
-    np.testing.assert_allclose(buffer.fenced().table.rewards[:3], [2, 2 - 2 * 2.5, 2], atol=1e-5)
+    np.testing.assert_allclose(buffer.fenced().table.rewards[:3], [2, 2 - 2 * 3.5, 2], atol=1e-5)
 
 
 def test_a_limit_comes_before_the_reward(tmp_path):

@@ -7,6 +7,7 @@ from PIL import Image
 
 import simple_rl
 from scripts.sameness import differences
+from simple_rl.envs.workers import Opener
 from simple_rl.pipeline.opening import opened
 from simple_rl.pipeline.request import requested
 from simple_rl.pipeline.scoring import evaluate
@@ -76,7 +77,7 @@ def test_a_game_resumes_exactly_and_can_be_looked_at(tmp_path, monkeypatch, pres
 
 def test_a_run_begins_by_saying_how_it_reads_the_images(tmp_path, caplog):
     caplog.set_level("INFO", "simple_rl")
-    with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH)):
+    with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH), Opener()):
         assert caplog.messages == [
             "images of (3, 20, 20), with channels first, become frames of (20, 20, 3); "
             "the run's 10,000 steps will take 12 MB of memory"

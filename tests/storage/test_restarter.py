@@ -1,3 +1,4 @@
+import functools
 import json
 from contextlib import suppress
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from simple_rl import Checkpoints, Error, Restarter, UsageError
+from simple_rl.storage import archive
 
 
 def live(directory, history):
@@ -103,9 +105,9 @@ def test_a_non_finite_weight_replaces_nothing(tmp_path):
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
     Checkpoints(tmp_path).save(1, {})
     with monkeypatch.context() as patch:
-        patch.setattr("simple_rl.storage.archive.VERSION", 2)
+        patch.setattr(archive, "pack", functools.partial(archive.pack, version=3))
         Checkpoints(tmp_path).save(2, {})
-    with pytest.raises(Error, match="format version 2"):
+    with pytest.raises(Error, match="format version 3"):
         Checkpoints(tmp_path).newest()
 
 

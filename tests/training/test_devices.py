@@ -17,7 +17,8 @@ from tests.support import train_tiny
 count, own, other = int(sys.argv[1]), *sys.argv[2:]
 assert jax.device_count() == count
 settings = ["Env.id='{PROBES}:Slope'", "Eval.max_steps=10", "SimPLe.real_steps_per_epoch=90",
-            "PPO.passes=1", "PPO.minibatches=1", "Dreams.count=32", "PPO.discount=0.5"]
+            "PPO.passes=1", "PPO.minibatches=1", "Dreams.count=32", "PPO.discount=0.5",
+            "Dreams.curiosity=0"]
 once = ["SimPLe.n_epochs=1", "world_model/Trainer.first_steps=1", "Dreams.iterations=1"]
 splits = set()
 def constrain(x, sharding, original=jax.lax.with_sharding_constraint):

@@ -46,7 +46,7 @@ CASES = {
     "general-frozenlake": Case(0.5, "general", "FrozenLake-v1", (WHOLE,)),
     "general-mountaincar": Case(90, "general", "MountainCarContinuous-v0", (WHOLE,)),
     "memory-pendulum": Case(-250, "memory", "scripts/hidden.py:pendulum", (HALF,)),
-    "memory-cartpole": Case(475, "memory", "scripts/hidden.py:cartpole", (HALF,)),
+    "memory-cartpole": Case(475, "memory", "scripts/hidden.py:cartpole", (WHOLE,)),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
     "serialized": Case(195, "cartpole_serialized"),
     "serialized-fresh-policy": Case(

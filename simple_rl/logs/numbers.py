@@ -35,6 +35,7 @@ def spelled(frame: pl.LazyFrame, columns: list[str], decimal: str | None) -> lis
 
 def _is_unusual(cell: pl.Expr) -> pl.Expr:
     failed = cell.filter(cell.cast(pl.Float64, strict=False).is_null())
+    failed = failed.filter(~failed.str.contains(r":|\d[-/]\d"))  # A time is no number at all.
     return failed.str.contains(rf"(?i)^[^a-df-z#]*\d[^a-df-z]*$|^\s*({'|'.join(BOOLEANS)})\s*$")
 
 

@@ -156,6 +156,42 @@ class Catch(gymnasium.Env):
         return cells.repeat(4, axis=1).repeat(4, axis=2)
 
 
+class Courier(gymnasium.Env):
+    """One camera shows where the parcel lies, and only a sensor where the hand is. The hand moves
+    on a ring, so by either alone one episode in five is won. A second camera is of no use.
+    """
+
+    observation_space = spaces.Dict(
+        above=spaces.Box(0, 255, (10, 10, 3), np.uint8),
+        lamp=spaces.Box(0, 1, (8, 8), np.uint8),
+        hand=spaces.Box(-0.5, 4.5, (1,)),
+        step=spaces.Discrete(5),
+    )
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.parcel, self.hand = self.np_random.integers(5, size=2).tolist()
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        move = action - 1 if np.ndim(action) == 0 else 1.5 * action[0]
+        self.hand, self.steps = (self.hand + np.clip(move, -1, 1) + 0.5) % 5 - 0.5, self.steps + 1
+        done = self.steps == 4
+        return self.observe(), float(done and abs(self.hand - self.parcel) < 0.5), done, False, {}
+
+    def observe(self):
+        above = np.full((10, 10, 3), 40, np.uint8)
+        above[4:6, 2 * self.parcel : 2 * self.parcel + 2, 0] = 250
+        lamp = np.full((8, 8), self.steps % 2, np.uint8)
+        return {"above": above, "lamp": lamp, "hand": np.float32([self.hand]), "step": self.steps}
+
+
+class SmoothCourier(Courier):
+    action_space = spaces.Box(-1, 1, (1,))
+
+
 class Reach(gymnasium.Env):
     """In Gymnasium's goal form: a point on a line must stand at its goal."""
 

@@ -1,11 +1,14 @@
 """Real steps as arrays of a fixed size, and the windows that compiled code draws from them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+from simple_rl.envs.layouts import vector_of
 
 # One array, [*batch, *observation]. Where images come with other parts, a dict of such arrays.
 Observations = Any
@@ -42,6 +45,9 @@ class History(NamedTuple):
 
     def then(self, action: Float[Array, "batch action"], observation: Observations) -> "History":
         return self.after(action).seeing(observation)
+
+    def part(self, select: Callable[[Observations], Array]) -> "History":
+        return History(select(self.observations), self.actions)
 
     def latest(self, frames: int) -> "History":
         skip = self.actions.shape[1] + 1 - frames
@@ -158,7 +164,8 @@ class Fence(NamedTuple):
 
     def excess(self, observation: Any) -> Any:
         """Of each entry, in standard deviations. For NumPy and JAX alike."""
-        return ((observation - self.high).clip(0) + (self.low - observation).clip(0)) * self.inverse
+        flat = vector_of(observation)
+        return ((flat - self.high).clip(0) + (self.low - flat).clip(0)) * self.inverse
 
     def cost(self, observation: Any) -> Any:
         """Steepest at the limit, so that no reward is worth even a little past it."""

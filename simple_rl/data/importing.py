@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from simple_rl.data.episodes import Bundle, Episode, EpisodeStore
 from simple_rl.envs import images, spaces
-from simple_rl.envs.codec import Codecs, Field, MaskField
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.fields import Field, MaskField
 from simple_rl.process.errors import UsageError, missing_extra, suggestion
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from simple_rl.config.kinds import Range, Size
 from simple_rl.data.batches import Buffer, Fence, Pool, Table
 from simple_rl.data.episodes import Bundle, Episode
-from simple_rl.envs.codec import LARGEST, Codecs
-from simple_rl.envs.layouts import VECTOR
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.fields import LARGEST
+from simple_rl.envs.layouts import frame_of, vector_of
 from simple_rl.process.machine import check_memory
 
 EARLY_ROWS = 2000
@@ -45,6 +46,7 @@ class Summary(NamedTuple):
     deviation: NDArray[np.float64]
     low: NDArray[np.float64]
     high: NDArray[np.float64]
+    resting: Any = 0.0  # The share of the values that are exactly the median.
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Summary":
@@ -59,7 +61,16 @@ class Summary(NamedTuple):
             values.max(0, initial=-np.inf, where=known),
         )
         deviation = np.where(low < high, values.std(0, where=known), 0)
-        return cls(values.mean(0, where=known), deviation, low, high)
+        sample = values[:: len(values) // 1000 + 1]
+        resting = (sample == np.median(sample, 0)).mean(0) if len(sample) else 0.0
+        return cls(values.mean(0, where=known), deviation, low, high, resting)
+
+    def calmed(self) -> "Summary":
+        """An entry that mostly rests, such as a contact's force, counts by its range. By its small
+        deviation, its rare moves would drown all the other entries.
+        """
+        spikes = 2 * (self.high - self.low) * self.resting**2
+        return self._replace(deviation=self.deviation + spikes)
 
 
 class Statistics(NamedTuple):
@@ -71,6 +82,9 @@ class Statistics(NamedTuple):
     # For images: a sample of the earliest frames, which therefore soon stops changing.
     frames: NDArray[Any] = np.zeros(0)
     actions: Summary | None = None
+
+    def calmed(self) -> "Statistics":
+        return self._replace(observations=self.observations.calmed(), changes=self.changes.calmed())
 
 
 # An episode to copies of stretches of it, each with the step at which it begins.
@@ -224,7 +238,7 @@ class Replay:
         low, high = np.full((2, layout.size), [[-LARGEST], [LARGEST]])
         for entry, *ends in layout.limits:
             low[entry], high[entry] = ends
-        deviation = table.observations[: max(self.rows, 1)].std(0, dtype=float)
+        deviation = vector_of(table.observations)[: max(self.rows, 1)].std(0, dtype=float)
         inverse = 1 / np.where(deviation > 0, deviation, 1)
         fence = Fence(*map(_floats, (low, high, inverse, weight, 0, 0)))
         costs = np.roll(fence.cost(table.observations), -1) * (table.remaining > 0)
@@ -244,9 +258,9 @@ class Replay:
         table, layout, rows = self._table, self._codecs.observation.layout, self.step_rows()
         rows = rows[~table.held_out[rows]]
         touched = np.union1d(rows, rows + 1)
-        flat = table.observations[VECTOR] if layout.mixed else table.observations
+        flat = vector_of(table.observations)
         reals = flat.reshape(len(flat), -1)[:, : layout.reals]
-        frames = table.observed(touched[:EARLY_ROWS:7])
+        frames = frame_of(table.observations)[touched[:EARLY_ROWS:7]]
         if table.missing is not None:
             rows = rows[:: len(rows) // MOST_MEASURED + 1]
             touched = np.union1d(rows, rows + 1)

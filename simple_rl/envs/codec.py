@@ -10,8 +10,9 @@ from gymnasium import spaces as gym_spaces
 from numpy.typing import NDArray
 
 from simple_rl.envs import spaces
-from simple_rl.envs.images import Framing, Images, looks_like_image, only_image
-from simple_rl.envs.layouts import VECTOR, Layout, Layouts, Part
+from simple_rl.envs.fields import LARGEST, Field, ImageField, MaskField, bounds
+from simple_rl.envs.images import FrameShape, Images, cameras
+from simple_rl.envs.layouts import FRAME, VECTOR, Layout, Layouts, Part, frame_of, vector_of
 from simple_rl.envs.spaces import MASK
 from simple_rl.process.errors import UsageError, suggestion
 from simple_rl.storage.archive import Arrays
@@ -19,118 +20,20 @@ from simple_rl.storage.archive import Arrays
 # Of the two layouts. The spaces do not say them.
 MARKS = ("given", "setpoints", "limits", "tracks"), ("rates", "mask")
 MAX_FEATURES = 50_000
-LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this means "unbounded".
-
-
-class Field:
-    """One leaf of a space. A flat entry is `(value - offset) / scale`."""
-
-    def __init__(self, role: str, path: spaces.Path, space: spaces.Space) -> None:
-        self.path, self.space = path, space
-        self.name = "/".join(map(str, (role, *path)))
-        self.shape: tuple[int, ...] = space.shape or ()
-        self.size = math.prod(self.shape)
-        self.dtype = np.dtype(space.dtype)
-        self.whole = self.dtype.kind != "f"
-        self.discrete = not isinstance(space, gym_spaces.Box) or self.dtype.kind == "b"
-        self.low, self.high = _bounds(space)
-        low, high = self.low.astype(np.float64), self.high.astype(np.float64)
-        self.offset, self.scale = np.zeros(self.shape), np.ones(self.shape)
-        if self.discrete:
-            self.offset = low
-        elif role == "actions":
-            if not (np.abs([low, high]) < (2**53 if self.whole else LARGEST)).all():
-                raise UsageError(
-                    f"the action space {space} is unbounded; declare the range that the policy "
-                    "may use, in the env or in a gymnasium.ActionWrapper"
-                )
-            # Half a unit more gives the outermost whole numbers their fair share.
-            self.offset, self.scale = (low + high) / 2, (high - low + self.whole) / 2
-
-    def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
-        """A copy in the space's own type. The ValueError says what does not fit."""
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            raise ValueError(f"{self.name} is not numeric: {value!r:.80}")
-        if array.shape != (*leading, *self.shape):
-            raise ValueError(
-                f"{self.name} has shape {array.shape}, "
-                f"but the space {self.space} needs {(*leading, *self.shape)}"
-            )
-
-        def refuse(wrong: NDArray[np.bool_], why: str) -> None:
-            if wrong.any():
-                row = f" in row {np.argwhere(wrong)[0, 0]}" if leading else ""
-                raise ValueError(f"{self.name} holds {array[wrong][0]}{row}{why}")
-
-        if array.dtype.kind == "f":
-            refuse(
-                ~(np.abs(array) < np.float64(LARGEST)),
-                f"; values must be finite and below {LARGEST}",
-            )
-        copy = array.astype(self.dtype)
-        if self.whole:
-            refuse(copy != array, f", which is no {self.dtype}")
-        if self.discrete or self.name.startswith("actions"):
-            # Logs kept in another precision may miss a bound by a rounding error.
-            slack = 0 if self.whole else 1e-6 * (self.scale + np.abs(self.offset))
-            outside = (copy < self.low - slack) | (copy > self.high + slack)
-            if outside.any():
-                refuse(outside, f", outside {self.space}")
-        return copy
-
-    def encode(self, values: NDArray[Any]) -> NDArray[np.float32]:
-        """[steps, *shape] to [steps, size]."""
-        flat = (values - self.offset) / np.where(self.scale > 0, self.scale, 1)
-        return np.asarray(flat, np.float32).reshape(len(values), self.size)
-
-    def decode(self, flat: NDArray[Any]) -> Any:
-        """[size] to a member of the space."""
-        value = flat.reshape(self.shape) * self.scale + self.offset
-        value = np.clip(np.rint(value) if self.whole else value, self.low, self.high)
-        return self.member(np.asarray(value).astype(self.dtype))
-
-    def member(self, array: NDArray[Any]) -> Any:
-        array = np.asarray(array)
-        return array.item() if isinstance(self.space, gym_spaces.Discrete) else array
-
-    def trace(self, flat: Any) -> Any:
-        """As `decode`, for an array that JAX is tracing, and so in 32 bits."""
-        value = flat.reshape(self.shape) * np.float32(self.scale) + np.float32(self.offset)
-        return value.round().astype(np.int32) if self.whole else value
-
-
-class MaskField(Field):
-    """An action mask that comes beside the observation, and is kept as one more part of it."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__("observations", (MASK,), gym_spaces.MultiBinary(size))
-
-    def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
-        """With none, all is allowed."""
-        if value is None:
-            return np.ones((*leading, self.size), self.dtype)
-        return super().check(value if leading else flat_mask(value), leading)
-
-
-def flat_mask(value: Any) -> NDArray[Any]:
-    """One for each discrete entry, as Gymnasium has them, is joined into one."""
-    parts = value if isinstance(value, list | tuple) and len(value) else [value]
-    return np.concatenate([np.ravel(part) for part in parts])
 
 
 class Codec:
     """Actions are scaled to [-1, 1]. Observations keep their units."""
 
     images: Images | None = None
-    beside: MaskField | None = None
-    role: str = "observations"
+    cameras: tuple[ImageField, ...] = ()
 
     def __init__(
         self, space: spaces.Space, role: Literal["observations", "actions"], mask: int = 0
     ) -> None:
         self.space, self.role, self.beside = space, role, MaskField(mask) if mask else None
-        leaves = [each for each in spaces.leaves(space) if not self._is_image(each[1])]
+        pictured = [camera.path for camera in self.cameras]
+        leaves = [(path, leaf) for path, leaf in spaces.leaves(space) if path not in pictured]
         features = sum(_features(leaf) for _, leaf in leaves)
         if (
             not (features or self.images)
@@ -143,19 +46,17 @@ class Codec:
             )
         fields = [Field(role, path, leaf) for path, leaf in leaves]
         fields += [self.beside] if self.beside else []
-        if len({field.name for field in fields}) < len(fields):
+        self.flat_fields = sorted(fields, key=lambda field: field.discrete)
+        self.fields: list[Field] = [*self.flat_fields, *self.cameras]
+        if len({field.name for field in self.fields}) < len(self.fields):
             raise UsageError(f"two parts of the {role} have the same name; avoid '/' in Dict keys")
-        self.fields = sorted(fields, key=lambda field: field.discrete)
-        ends = np.cumsum([field.size for field in self.fields])
+        ends = np.cumsum([field.size for field in self.flat_fields])
         self._places = {
             field.path: (field, slice(end - field.size, end))
-            for field, end in zip(self.fields, ends, strict=True)
+            for field, end in zip(self.flat_fields, ends, strict=True)
         }
         parts = tuple(Part(x.name, range(at.start, at.stop)) for x, at in self._places.values())
-        self.layout = Layout(*_entries(self.fields, scaled=role == "actions"), parts=parts)
-
-    def _is_image(self, leaf: spaces.Space) -> bool:
-        return self.images is not None and looks_like_image(leaf)
+        self.layout = Layout(*_entries(self.flat_fields, scaled=role == "actions"), parts=parts)
 
     def split(self, value: Any, leading: tuple[int, ...] = (), mask: Any = None) -> Arrays:
         """Checked copies of a value's fields, by name."""
@@ -172,7 +73,7 @@ class Codec:
 
     def encode(self, arrays: Arrays) -> Any:
         """Fields of [steps, ...] to [steps, size]."""
-        flat = [field.encode(arrays[field.name]) for field, _ in self._places.values()]
+        flat = [field.encode(arrays[field.name]) for field in self.flat_fields]
         steps = len(arrays[self.fields[0].name])
         return np.concatenate([np.zeros((steps, 0), np.float32), *flat], axis=1)
 
@@ -221,76 +122,73 @@ class Codec:
 
     def offsets(self) -> NDArray[np.float64]:
         """Added to a flat observation, they turn the index of a class into its value."""
-        return np.concatenate([np.ravel(field.offset) for field in self.fields])
+        return np.concatenate([np.ravel(field.offset) for field in self.flat_fields])
 
     def labels(self) -> list[str]:
         """A name for each entry of the flat array."""
         return [
             field.name + (str(list(index)) if index else "")
-            for field in self.fields
+            for field in self.flat_fields
             for index in np.ndindex(field.shape)
         ]
 
 
-class ImageField(Field):
-    """Its values are kept as frames, and a frame is taken wherever an image is."""
-
-    def __init__(self, path: spaces.Path, space: gym_spaces.Box, images: Images) -> None:
-        super().__init__("observations", path, space)
-        self.framing = Framing(space, images)
-
-    def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
-        array, shape = np.asarray(value), (*leading, *self.framing.shape[:3])
-        if array.shape == shape and array.dtype == np.uint8:
-            return array.copy()
-        images = super().check(array, leading).reshape(-1, *self.shape)
-        return np.array([self.framing.frame(image) for image in images], np.uint8).reshape(shape)
-
-    def decode(self, flat: NDArray[Any]) -> Any:
-        return self.framing.image(flat)
-
-    def trace(self, flat: Any) -> Any:
-        return flat
-
-
 class ImageCodec(Codec):
-    """Frames take the place of flat arrays."""
+    """The images become one frame, in which each has channels of its own, padded to the largest.
 
-    def __init__(self, space: spaces.Space, images: Images) -> None:
-        self.space, self.images = space, images
-        field = ImageField(*only_image(space), images)
-        self.fields, self.framing = [field], field.framing
-        self._places = {field.path: (field, slice(None))}
-        frame = self.framing.shape
-        self.layout = Layout(frame=frame, parts=(Part(field.name, frame=frame),))
+    If there are other parts too, a value is a dict of that frame and of their flat array.
+    """
+
+    def __init__(self, space: spaces.Space, images: Images, mask: int = 0) -> None:
+        self.images = images
+        self.cameras = tuple(ImageField(*each, images) for each in cameras(space))
+        super().__init__(space, "observations", mask)
+        shapes = [camera.framing.shape for camera in self.cameras]
+        heights, widths, channels, levels = zip(*shapes, strict=True)
+        self.frame = FrameShape(max(heights), max(widths), sum(channels), max(levels))
+        parts = (Part(camera.name, frame=camera.framing.shape) for camera in self.cameras)
+        self.layout = dataclasses.replace(
+            self.layout, frame=self.frame, parts=(*self.layout.parts, *parts)
+        )
 
     def encode(self, arrays: Arrays) -> Any:
-        return arrays[self.fields[0].name]
+        frame = self.joined([arrays[camera.name] for camera in self.cameras])
+        return {FRAME: frame, VECTOR: super().encode(arrays)} if self.layout.mixed else frame
+
+    def joined(self, frames: list[Any]) -> Any:
+        """The cameras' frames as one. For NumPy and JAX alike."""
+        if len(frames) == 1:
+            return frames[0]
+        xp, padded = frames[0].__array_namespace__(), []
+        for camera, frame in zip(self.cameras, frames, strict=True):
+            lack = np.subtract(self.frame[:2], frame.shape[-3:-1])
+            edges = [*[(0, 0)] * (frame.ndim - 3), (0, lack[0]), (0, lack[1]), (0, 0)]
+            padded.append(xp.pad(frame * self._gain(camera), edges))
+        return xp.concatenate(padded, axis=-1)
+
+    def parted(self, frame: Any) -> list[Any]:
+        """The inverse of `joined`."""
+        frames, first = [], 0
+        for camera in self.cameras:
+            (height, width, channels, _), gain = camera.framing.shape, self._gain(camera)
+            own = frame[..., :height, :width, first : first + channels]
+            frames.append(own if gain == 1 else (own > gain / 2).astype(own.dtype))
+            first += channels
+        return frames
+
+    def _gain(self, camera: ImageField) -> int:
+        """Beside shades, a pixel that is on is white."""
+        return (self.frame.levels - 1) // (camera.framing.shape.levels - 1)
 
     def trace(self, flat: Any) -> Any:
-        return flat
-
-
-class MixedCodec(Codec):
-    """Images with other parts: a frame for each image, and one flat array for the rest."""
-
-    def __init__(self, space: spaces.Space, images: Images) -> None:
-        self.images = images
-        super().__init__(space, "observations")
-        leaves: Any = [each for each in spaces.leaves(space) if self._is_image(each[1])]
-        self._cameras = {path: ImageField(path, leaf, images) for path, leaf in leaves}
-        self.fields = [*self.fields, *self._cameras.values()]
-        frames = (Part(x.name, frame=x.framing.shape) for x in self._cameras.values())
-        self.layout = dataclasses.replace(self.layout, parts=(*self.layout.parts, *frames))
-
-    def encode(self, arrays: Arrays) -> Any:
-        frames = {field.name: arrays[field.name] for field in self._cameras.values()}
-        return frames | {VECTOR: super().encode(arrays)}
+        """An image that is the only part comes bare, whatever it is nested in."""
+        return frame_of(flat) if len([*spaces.leaves(self.space)]) == 1 else super().trace(flat)
 
     def _part(self, flat: Any, path: spaces.Path, way: Literal["decode", "trace"]) -> Any:
-        if camera := self._cameras.get(path):
-            return getattr(camera, way)(flat[camera.name])
-        return super()._part(flat[VECTOR], path, way)
+        for camera, frame in zip(self.cameras, self.parted(frame_of(flat)), strict=True):
+            if camera.path == path:
+                return getattr(camera, way)(frame)
+        return super()._part(vector_of(flat), path, way)
 
 
 class Codecs(NamedTuple):
@@ -307,13 +205,12 @@ class Codecs(NamedTuple):
         mask_beside: bool = False,
     ) -> "Codecs":
         acting = Codec(actions, "actions")
-        parts = [leaf for _, leaf in spaces.leaves(observations)]
-        if images is None:
-            codec = Codec(observations, "observations", sum(acting.layout.classes) * mask_beside)
-        elif len(parts) > 1 and any(map(looks_like_image, parts)):
-            codec = MixedCodec(observations, images)
-        else:
-            codec = ImageCodec(observations, images)
+        marks = sum(acting.layout.classes) * mask_beside
+        codec = (
+            ImageCodec(observations, images, marks)
+            if images
+            else Codec(observations, "observations", marks)
+        )
         codec.layout = dataclasses.replace(codec.layout, given=codec.entries(given))
         mask = next((x.entries for x in codec.layout.parts if x.name == f"observations/{MASK}"), ())
         if len(mask) == sum(acting.layout.classes):
@@ -356,7 +253,7 @@ class Codecs(NamedTuple):
             [x.frame for x in each.observation.layout.parts if x.frame] for each in (self, other)
         ]
         if frames[0] != frames[1]:
-            here, there = (x[0] if x else "vectors" for x in frames)
+            here, there = (" and ".join(map(str, x)) or "vectors" for x in frames)
             raise UsageError(f"the observations are read as {here}, but by {whose} as {there}")
 
 
@@ -364,21 +261,10 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def _bounds(space: spaces.Space) -> tuple[NDArray[Any], NDArray[Any]]:
-    match space:
-        case gym_spaces.Box() if space.dtype != bool:
-            return space.low, space.high
-        case gym_spaces.Discrete():
-            return np.array(int(space.start)), np.array(int(space.start) + int(space.n) - 1)
-        case gym_spaces.MultiDiscrete():
-            return space.start.astype(int), space.start.astype(int) + space.nvec.astype(int) - 1
-    return np.zeros(space.shape or (), int), np.ones(space.shape or (), int)
-
-
 def _features(space: spaces.Space) -> int:
     if isinstance(space, gym_spaces.Box) and space.dtype != bool:
         return math.prod(space.shape)
-    low, high = _bounds(space)
+    low, high = bounds(space)
     return int((high - low + 1).sum())
 
 

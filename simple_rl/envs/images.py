@@ -15,6 +15,7 @@ from simple_rl.process.errors import UsageError
 MAX_CHANNELS = 64
 AXES = (2, 3, 4)  # With four, the first is that of stacked images.
 GREY = np.array([[19595], [38470], [7471]], np.float32) / 2**16  # Pillow's, after ITU-R 601.
+HALF_WORD = 2**11
 Side = Annotated[int, Range(1, 512)]
 
 
@@ -44,21 +45,29 @@ def looks_like_image(space: spaces.Space) -> bool:
     return bool(plain and min(sides) >= smallest and channels <= MAX_CHANNELS)
 
 
-def only_image(space: spaces.Space) -> tuple[spaces.Path, Box]:
-    """The observation's one part, and where it is."""
-    (path, leaf), *others = spaces.leaves(space)
-    if others:
-        raise UsageError(
-            f"an image must be the whole observation, but the space is {space}. Wrap the env in "
-            "gymnasium.wrappers.TransformObservation to keep the image alone, with any numbers "
-            "painted into further channels; or pass --config base to read it all as one vector"
-        )
-    if not isinstance(leaf, Box) or len(leaf.shape) not in AXES or not leaf.is_bounded():
+def is_picture(space: spaces.Space) -> bool:
+    """Whether it has an image's shape, whatever its values are: depths, say, or signed shades."""
+    if not isinstance(space, Box) or len(space.shape) not in AXES:
+        return False
+    *sides, channels = _channels_last(space.shape, None)
+    return min(sides) >= 16 and channels <= MAX_CHANNELS
+
+
+def cameras(space: spaces.Space) -> list[tuple[spaces.Path, Box]]:
+    """The parts that are read as images where some must be. Alone, any bounded grid will do."""
+    leaves = list(spaces.leaves(space))
+    found = [
+        (path, leaf)
+        for path, leaf in leaves
+        if isinstance(leaf, Box) and len(leaf.shape) in AXES and leaf.is_bounded()
+        if len(leaves) == 1 or looks_like_image(leaf) or is_picture(leaf)
+    ]
+    if not found:
         raise UsageError(
             f"these settings need images, as a bounded Box of two to four axes, but the "
-            f"observations are {space}; for vectors pass --config base"
+            f"observations are {space}; for vectors pass --config general"
         )
-    return path, leaf
+    return found
 
 
 class Framing:
@@ -108,12 +117,13 @@ class Framing:
         image = (xp.moveaxis(image, 0, -2) if image.ndim == 4 else image).reshape(self._whole)
         if self._greyed:
             image = xp.floor(image @ GREY + 0.5)
-        for axis in (1, 0):  # Pillow rounds after each.
+        for axis in _passes(self._whole, self.shape):
             if self._whole[axis] != self.shape[axis]:
-                weights = _bilinear(self._whole[axis], self.shape[axis])
-                image = xp.moveaxis(
-                    xp.floor(xp.moveaxis(image, axis, -1) @ weights + 0.5), -1, axis
-                )
+                # Pillow's weights have 22 bits. In two halves, float32 adds them up exactly.
+                high, low = divmod(_bilinear(self._whole[axis], self.shape[axis]), HALF_WORD)
+                rows = xp.moveaxis(image, axis, -1)
+                total = rows @ high + xp.floor(rows @ low / HALF_WORD)
+                image = xp.moveaxis(xp.floor(total / HALF_WORD + 0.5), -1, axis)
         return image.astype(np.uint8)
 
     def image(self, frame: NDArray[np.uint8]) -> NDArray[Any]:
@@ -128,9 +138,16 @@ class Framing:
 
 
 def _bilinear(before: int, after: int) -> NDArray[np.float32]:
-    """[before, after]: what Pillow makes of each single pixel of a row."""
-    pixels = Image.fromarray(np.eye(before, dtype=np.float32))
-    return np.asarray(pixels.resize((after, before), Image.Resampling.BILINEAR))
+    """[before, after]: the share of each pixel of a row in each new one, in Pillow's integers."""
+    zoom = before / after
+    distance = np.arange(before)[:, None] + 0.5 - (np.arange(after) + 0.5) * zoom
+    shares = np.maximum(1 - np.abs(distance) / max(zoom, 1), 0)
+    return np.asarray(np.floor(shares / shares.sum(0) * HALF_WORD**2 + 0.5), np.float32)
+
+
+def _passes(before: tuple[int, ...], after: tuple[int, ...]) -> tuple[int, int]:
+    """The axes in the order of their resizing, which rounds after each. It is Pillow 13's own."""
+    return (0, 1) if before[0] - after[0] > max(2 * (before[1] - after[1]), 0) else (1, 0)
 
 
 def _resized(
@@ -138,8 +155,10 @@ def _resized(
 ) -> NDArray[np.uint8]:
     if image.shape[:2] == size:
         return np.ascontiguousarray(image)
+    halfway = (image.shape[1], size[0]) if _passes(image.shape, size)[1] else (size[1], len(image))
     planes = [
-        Image.fromarray(plane).resize(size[::-1], method) for plane in image.transpose(2, 0, 1)
+        Image.fromarray(plane).resize(halfway, method).resize(size[::-1], method)
+        for plane in image.transpose(2, 0, 1)
     ]
     return np.stack([np.asarray(plane) for plane in planes], axis=-1)
 

@@ -1,5 +1,6 @@
 """How observations and actions lie in the arrays that models and policies work on."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from simple_rl.envs.images import FrameShape
 
-VECTOR = "vector"  # Beside images, the name of the flat array that holds all other parts.
+FRAME, VECTOR = "frame", "vector"
 FREE = 2.0  # As a rate, the whole range. As an earlier action, the mark that there was none.
 
 
@@ -26,8 +27,8 @@ class Part(NamedTuple):
 class Layout:
     """A flat value holds its real numbers first, then the index of each discrete entry's class.
 
-    An image has neither: it is a `frame` of bytes. Where images come with other parts, a value is a
-    dict of each image's frame under its name, and of the flat array under `VECTOR`.
+    Images have neither: they are a `frame` of bytes. Where they come with other parts, a value is a
+    dict with the frame under `FRAME`, and the flat array under `VECTOR`.
     """
 
     low: tuple[float, ...] = ()
@@ -47,7 +48,12 @@ class Layout:
 
     @property
     def mixed(self) -> bool:
-        return self.frame is None and any(part.frame for part in self.parts)
+        return bool(self.frame and self.size)
+
+    @property
+    def flat(self) -> "Layout":
+        """Of the flat array alone."""
+        return dataclasses.replace(self, frame=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,15 +65,12 @@ class Layout:
 
     def make(self, array: Callable[[tuple[int, ...], np.dtype[Any]], Any]) -> Any:
         """A value's tree, with `array(shape, dtype)` at each leaf."""
-        if not self.mixed:
-            return array(self.shape, self.dtype)
-        frames = {x.name: array(x.frame[:3], np.dtype(np.uint8)) for x in self.parts if x.frame}
-        return frames | {VECTOR: array(self.shape, self.dtype)}
+        own = array(self.shape, self.dtype)
+        return {FRAME: own, VECTOR: self.flat.make(array)} if self.mixed else own
 
     @property
     def bytes(self) -> int:
-        frames = [part.frame for part in self.parts if part.frame]
-        return 4 * self.size + sum(math.prod(frame[:3]) for frame in frames)
+        return 4 * self.size + (math.prod(self.frame[:3]) if self.frame else 0)
 
     @property
     def reals(self) -> int:
@@ -106,7 +109,7 @@ class Layout:
 
     def allowed(self, observation: Any) -> Any:
         """Which classes may be taken. An entry that would have none has all."""
-        marked = observation[..., np.array(self.mask)] > 0.5
+        marked = vector_of(observation)[..., np.array(self.mask)] > 0.5
         entry = np.repeat(np.arange(len(self.classes)), self.classes)
         return marked | (marked @ np.float32(entry[:, None] == entry) == 0)
 
@@ -118,3 +121,22 @@ class Layout:
 class Layouts(NamedTuple):
     observation: Layout
     action: Layout
+
+    @property
+    def flat(self) -> "Layouts":
+        return Layouts(self.observation.flat, self.action)
+
+
+def frame_of(value: Any) -> Any:
+    return value[FRAME] if isinstance(value, dict) else value
+
+
+def vector_of(value: Any) -> Any:
+    return value[VECTOR] if isinstance(value, dict) else value
+
+
+def with_entries(value: Any, entries: tuple[int, ...], source: Any) -> Any:
+    """A batch of observations, with these entries of its flat array taken from another's."""
+    at = np.array(entries)
+    flat = vector_of(value).at[:, at].set(vector_of(source)[:, at])
+    return value | {VECTOR: flat} if isinstance(value, dict) else flat

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from simple_rl.config import kinds
-from simple_rl.envs.codec import LARGEST, Codec, Codecs
+from simple_rl.envs.codec import Codec, Codecs
+from simple_rl.envs.fields import LARGEST
 from simple_rl.envs.layouts import FREE
 from simple_rl.process.errors import UsageError
 

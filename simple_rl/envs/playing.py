@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.envs.codec import LARGEST, Codecs
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.fields import LARGEST
 from simple_rl.envs.layouts import Layout
 from simple_rl.envs.making import EnvError
 from simple_rl.envs.spaces import MASK

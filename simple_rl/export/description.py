@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import NDArray
 
-from simple_rl.data.batches import History
+from simple_rl.data.batches import History, Observations
 from simple_rl.envs import spaces
-from simple_rl.envs.codec import LARGEST, Codec, Field, ImageField
+from simple_rl.envs.codec import Codec, ImageCodec
+from simple_rl.envs.fields import LARGEST, Field, ImageField
+from simple_rl.envs.layouts import FRAME, VECTOR
 from simple_rl.export.program import Program, translate
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.saved import LoadedPolicy
@@ -33,10 +35,10 @@ def describe(loaded: LoadedPolicy) -> Description:
     likeliest = Noise.on_host(policy.layout, np.random.default_rng(0), Sampling(temperature=0))
     observations, actions = (sum(x.size for x in _listed(codec)) for codec in loaded.codecs)
 
-    def begun(observation: Array, before: Array) -> Any:
-        return policy.begin(History.first(observation[None], before, policy.frames))
+    def begun(observation: Observations, before: Array) -> Any:
+        return policy.begin(History.first(observation, before, policy.frames))
 
-    shape = jax.ShapeDtypeStruct(seeing.layout.shape, seeing.layout.dtype)
+    shape = seeing.layout.make(lambda shape, kind: jax.ShapeDtypeStruct((1, *shape), kind))
     kept = jax.eval_shape(begun, shape, policy.layout.blank)
     ends = np.cumsum([1, actions, *(leaf.size for leaf in jax.tree.leaves(kept))])
 
@@ -45,6 +47,7 @@ def describe(loaded: LoadedPolicy) -> Description:
         phase, latest, *stored = jnp.split(state, ends[:-1])
         accepted = _acceptable(seeing, observation)
         seen = _encoded(seeing, jnp.where(accepted, observation, 0))
+        seen = jax.tree.map(lambda x: x[None], seen)
         before = jnp.where(phase == STANDING, _encoded(acting, latest), policy.layout.blank)
         leaves = zip(stored, jax.tree.leaves(begun(seen, before)), strict=True)
         carry = [
@@ -52,7 +55,7 @@ def describe(loaded: LoadedPolicy) -> Description:
             for old, new in leaves
         ]
         carry = jax.tree.unflatten(jax.tree.structure(kept), carry)
-        carry, decision = policy.act(carry, seen[None], likeliest)
+        carry, decision = policy.act(carry, seen, likeliest)
         action = _decoded(acting, decision.action[0])
         parts = [jnp.full(1, UNDER_WAY), action, *jax.tree.leaves(carry)]
         following = jnp.concatenate([x.ravel().astype(jnp.float32) for x in parts])
@@ -100,15 +103,15 @@ def _acceptable(codec: Codec, flat: Flat) -> Bool[Array, ""]:
     return accepted
 
 
-def _encoded(codec: Codec, flat: Flat) -> Array:
-    parts = _parts(codec, flat)
-    if isinstance(image := codec.fields[0], ImageField):
-        return jnp.asarray(image.framing.traced(parts[image]))
-    scaled = []
-    for field in codec.fields:
+def _encoded(codec: Codec, flat: Flat) -> Any:
+    parts, scaled = _parts(codec, flat), [jnp.zeros(0)]
+    for field in codec.flat_fields:
         offset, scale = _floats(field.offset, np.where(field.scale > 0, field.scale, 1))
         scaled.append(((parts[field] - offset) / scale).ravel())
-    return jnp.concatenate(scaled)
+    if not isinstance(codec, ImageCodec):
+        return jnp.concatenate(scaled)
+    frame = codec.joined([camera.framing.traced(parts[camera]) for camera in codec.cameras])
+    return {FRAME: frame, VECTOR: jnp.concatenate(scaled)} if codec.layout.mixed else frame
 
 
 def _decoded(codec: Codec, flat: Flat) -> Flat:

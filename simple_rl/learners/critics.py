@@ -11,6 +11,8 @@ from simple_rl.envs.layouts import Layout
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear
 from simple_rl.policies.policy import Decision
+from simple_rl.policies.squashed import Frames
+from simple_rl.policies.vision import ConvolutionalTower
 
 Pair = Float[Array, "2 batch"]
 
@@ -23,6 +25,7 @@ class Critics(eqx.Module):
     bodies: tuple[MLP, MLP]
     heads: tuple[Linear, Linear]
     layout: Layout = eqx.field(static=True)
+    eyes: ConvolutionalTower | None = None  # Trained here, and lent to the actor.
 
     @classmethod
     def create(
@@ -37,8 +40,14 @@ class Critics(eqx.Module):
         return cls((body(), body()), (head(), head()), layout)
 
     def __call__(
-        self, inputs: Float[Array, "batch inputs"], action: Float[Array, "batch action"]
+        self,
+        inputs: Float[Array, "batch inputs"],
+        action: Float[Array, "batch action"],
+        frames: Frames | None = None,
     ) -> Pair:
+        """With `frames`, `inputs` lacks the part that the eyes make of them."""
+        if self.eyes and frames is not None:
+            inputs = jnp.concatenate([inputs, self.eyes.of(frames)], axis=-1)
         return self._taken(self._outputs(inputs, action), action)
 
     def of(self, decision: Decision) -> tuple[Pair, Pair]:

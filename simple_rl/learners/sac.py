@@ -6,10 +6,12 @@ soft actor-critic.
 """
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +28,6 @@ from simple_rl.learners.rollouts import where
 from simple_rl.learners.scales import TYPICAL_REWARD, Scales
 from simple_rl.learners.soft_values import Dreamed, Lessons, SoftValues, Starts
 from simple_rl.learners.trust import Trust
-from simple_rl.networks import layers
 from simple_rl.policies.squashed import SquashedActor
 from simple_rl.training.slices import Clock
 from simple_rl.training.tasks import Optimizer, Scalars, Task, Terms, Weighted
@@ -90,16 +91,18 @@ class SAC(Algorithm):
     def first_networks(
         self, policy: SquashedActor, layouts: Layouts, generator: np.random.Generator
     ) -> Critics:
-        inputs = layers.history_width(layouts, policy.frames)
-        return Critics.create(generator, inputs, [self.width] * self.depth, layouts.action)
+        inputs = len(policy.body.layers[0].weight)
+        critics = Critics.create(generator, inputs, [self.width] * self.depth, layouts.action)
+        return dataclasses.replace(critics, eyes=policy.eyes)
 
     def first_memory(self, policy: SquashedActor, networks: Critics) -> Memory:
-        nothing = jnp.zeros((self.dreams, policy.layouts.observation.size))
+        layout = policy.layouts.observation
+        nothing = layout.make(lambda shape, kind: jnp.zeros((self.dreams, *shape), kind))
         history = History.first(nothing, policy.layout.blank, policy.frames)
         return Memory(
             critics=networks,
             targets=networks,
-            actor_optimizer=Task.of(self.optimizer).start(policy),
+            actor_optimizer=self._actor_task.start(policy),
             critic_optimizer=_task(self.critic_optimizer).start(networks),
             log_temperatures=jnp.full(2, math.log(FIRST_TEMPERATURE), jnp.float32),
             trust=Trust(*jnp.zeros(len(Trust._fields))),
@@ -112,6 +115,7 @@ class SAC(Algorithm):
         self, agent: Agent, experience: Experience, clock: Clock
     ) -> tuple[Agent, Scalars]:
         (policy, memory), real, world = agent, experience.real, experience.world
+        memory = _with_backdrop(memory, policy)
         trust_key, actor_key, rows_key, target_key = jax.random.split(clock.key, 4)
         wanted, ranges = self._entropies(policy.layout)
         scales, temperatures = Scales.of(real, self.discount), jnp.exp(memory.log_temperatures)
@@ -124,7 +128,7 @@ class SAC(Algorithm):
             return self._actor_loss(ours, experience, memory, actor_key)
 
         gradients, (entropies, report, dreamed) = jax.grad(objective, has_aux=True)(policy)
-        task, rate = Task.of(self.optimizer), clock.rate_factor
+        task, rate = self._actor_task, clock.rate_factor
         policy, actor_optimizer, norms = apply_gradients(
             task,
             policy,
@@ -138,13 +142,19 @@ class SAC(Algorithm):
         memory = memory._replace(actor_optimizer=actor_optimizer, log_temperatures=log_temperatures)
 
         rows = real.steps.draw(rows_key, CRITIC_UPDATES * self.batch_size)
-        later = dataclasses.replace(values, policy=policy, critics=memory.targets)
+        slow = dataclasses.replace(policy, eyes=memory.targets.eyes)
+        later = dataclasses.replace(values, policy=slow, critics=memory.targets)
         lessons = [later.real(real.table, rows, self.steps, target_key)]
         if dreamed:
             lessons.append(dreamed.lessons)
             memory = memory._replace(dreams=dreamed.ends, beliefs=self.persistence * dreamed.belief)
         memory, losses = self._train_critics(memory, lessons, scales, clock)
+        policy = dataclasses.replace(policy, eyes=memory.critics.eyes)
         return Agent(policy, memory), report | norms | losses | {"discount": scales.discount}
+
+    @property
+    def _actor_task(self) -> Task:
+        return dataclasses.replace(Task.of(self.optimizer), trainable=_all_but_the_eyes)
 
     def _actor_loss(
         self, values: SoftValues, experience: Experience, memory: Memory, key: PRNGKeyArray
@@ -176,7 +186,8 @@ class SAC(Algorithm):
             dreamed = dreamed._replace(ends=memory.dreams)
         share = 1 - dreamed.trust
         value = (dreamed.values.sum() + share * plain.sum()) / (count + share * len(plain))
-        return -value, Acted(entropies, report | {"trust": memory.trust.of(jnp.ones(()))}, dreamed)
+        report |= {"trust": memory.trust.of(jnp.ones(()))}
+        return -value, Acted(entropies, report, dreamed)
 
     def _curiosity(self, real: Buffer) -> Float[Array, ""]:
         """It fades as steps come in, once the data shows that anything matters. Offline it is 0."""
@@ -195,10 +206,7 @@ class SAC(Algorithm):
             _task(self.critic_optimizer),
         )
         for turn in range(CRITIC_UPDATES):
-            parts = zip(*lessons, strict=True)
-            batch = Lessons(
-                *(jnp.concatenate([x[turn::CRITIC_UPDATES] for x in xs]) for xs in parts)
-            )
+            batch = jax.tree.map(functools.partial(_share, turn), *lessons)
             batch = batch._replace(targets=batch.targets.clip(scales.low, scales.high))
             critics, optimizer, report = train_step(
                 task, critics, optimizer, batch, clock.key, clock.iteration
@@ -233,10 +241,29 @@ def _appraised(memory: Memory, values: SoftValues, world: Simulator, clock: Cloc
     return memory._replace(trust=trust, appraised=appraised)
 
 
+def _with_backdrop(memory: Memory, policy: SquashedActor) -> Memory:
+    """The actor's is the one that is fitted to the data."""
+    if not policy.eyes:
+        return memory
+    both = memory.critics, memory.targets
+    backdrop = policy.eyes.backdrop
+    critics, targets = (eqx.tree_at(lambda x: x.eyes.backdrop, x, backdrop) for x in both)
+    return memory._replace(critics=critics, targets=targets)
+
+
+def _all_but_the_eyes(policy: SquashedActor) -> Any:
+    chosen = jax.tree.map(lambda _: True, policy)
+    return dataclasses.replace(chosen, eyes=jax.tree.map(lambda _: False, policy.eyes))
+
+
+def _share(turn: int, *columns: Array) -> Array:
+    return jnp.concatenate([x[turn::CRITIC_UPDATES] for x in columns])
+
+
 def _task(optimizer: Optimizer) -> Task:
     return Task(_critic_loss, lambda lessons, key, step: lessons, optimizer)
 
 
 def _critic_loss(critics: Critics, batch: Lessons, keys: PRNGKeyArray) -> Terms:
-    errors = critics(batch.inputs, batch.actions) - batch.targets
+    errors = critics(batch.numbers, batch.actions, batch.frames) - batch.targets
     return {"loss": Weighted((errors**2).sum(0), batch.weights)}

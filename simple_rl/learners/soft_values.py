@@ -13,7 +13,7 @@ from simple_rl.learners.scales import Scales
 from simple_rl.learners.trust import Trust, trusted_returns
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Decision
-from simple_rl.policies.squashed import SquashedActor
+from simple_rl.policies.squashed import Frames, SquashedActor
 from simple_rl.training import devices
 from simple_rl.world.simulator import Simulator
 
@@ -26,7 +26,8 @@ Values = Float[Array, " batch"]
 class Lessons(NamedTuple):
     """What the critics regress on."""
 
-    inputs: Float[Array, "batch inputs"]
+    numbers: Float[Array, "batch numbers"]
+    frames: Frames | None
     actions: Float[Array, "batch action"]
     targets: Values
     weights: Values
@@ -79,8 +80,8 @@ class SoftValues:
         _, later = self.of(self.act(table.history(rows + taken, self.policy.frames), key)[1])
         later = jnp.where(table.terminated[rows + taken - 1], 0, scales.discount**taken * later)
         targets = scales.reward * rewards @ scales.discount**ahead + later
-        inputs = self.policy.inputs(table.history(rows, self.policy.frames))
-        return Lessons(inputs, table.actions[rows], targets, jnp.ones(len(rows)))
+        seen = self._seen(table.history(rows, self.policy.frames))
+        return Lessons(*seen, table.actions[rows], targets, jnp.ones(len(rows)))
 
     def dreamed(
         self,
@@ -122,8 +123,9 @@ class SoftValues:
         # A step is worth learning from as far as all the steps up to it are believed.
         alive = jnp.concatenate([jnp.ones_like(terminated[:1]), ~terminated[:-1]])
         weights = jnp.cumprod(trusts * alive, axis=0).ravel()
-        inputs, actions = (x[: len(weights)] for x in (decisions.details.inputs, decisions.action))
-        lessons = Lessons(inputs, actions, targets.ravel(), weights)
+        taught = decisions.details.history, decisions.action
+        histories, actions = jax.tree.map(lambda x: x[: len(weights)], taught)
+        lessons = Lessons(*self._seen(histories), actions, targets.ravel(), weights)
         ends = Starts(history, starts.rows if dream.row is None else dream.row)
         return Dreamed(value, trusts[0].mean(), lessons, ends, (trusts * ~terminated).prod(0))
 
@@ -145,14 +147,21 @@ class SoftValues:
             later = self.scales.discount * self.critics.of(decision)[1].mean(0)
             return self.scales.reward * reward + jnp.where(terminated, 0, later)
 
-        _, (observation, reward, terminated, info) = world.step(world.at(rows), action, key)
+        def drawn(key: PRNGKeyArray) -> tuple[Values, Values]:
+            *step, info = world.step(world.at(rows), action, key)[1]
+            return worth(*step), info.get("disagreement", jnp.zeros(len(rows)))
+
+        model, disagreement = jax.lax.map(drawn, jax.random.split(key))
         return trust.measured(
             real=worth(table.observed(rows + 1), table.rewards[rows], table.terminated[rows]),
-            model=worth(observation, reward, terminated),
+            model=model,
             critic=self.critics(self.policy.inputs(history), action).mean(0),
-            disagreement=info.get("disagreement", jnp.zeros(len(rows))),
+            disagreement=disagreement[0],
             counts=counts,
         )
+
+    def _seen(self, history: History) -> tuple[Float[Array, "batch numbers"], Frames | None]:
+        return self.policy.numbers(history), self.policy.shown(history)
 
 
 @jax.custom_vjp

@@ -31,15 +31,20 @@ class Trust(NamedTuple):
     def measured(
         self,
         real: Batch,
-        model: Batch,
+        model: Float[Array, "2 batch"],
         critic: Batch,
         disagreement: Batch,
         counts: Bool[Array, " batch"],
     ) -> Self:
-        """An error that all the critics' values share changes no action, so it is left out."""
+        """An error that all the critics' values share changes no action, so it is left out.
+
+        The model gives two draws, and its error is their ranked probability score, which does not
+        count against it the chance that the env really has.
+        """
+        erred = jnp.abs(model - real).mean(0) - jnp.abs(model[0] - model[1]) / 2
         both = jnp.where(counts, jnp.stack([critic - real, real]), jnp.nan)
         missed, spread = jnp.abs(both - jnp.nan_to_num(jnp.nanmedian(both, 1, keepdims=True)))
-        terms = 1.0, jnp.abs(model - real), missed, disagreement, spread
+        terms = 1.0, erred, missed, disagreement, spread
         sums = (jnp.where(counts, term, 0).sum() for term in terms)
         return type(self)(*(MEMORY * old + new for old, new in zip(self, sums, strict=True)))
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from simple_rl.envs.codec import LARGEST
+from simple_rl.envs.fields import LARGEST
 from simple_rl.logs.tables import ROW
 from simple_rl.process.errors import UsageError
 

@@ -1,6 +1,7 @@
 """A run's world model, loaded to be looked at."""
 
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,11 @@ class Replayed(NamedTuple):
     dreamed_observations: NDArray[Any]  # [starts, copies, steps, size]
     dreamed_rewards: NDArray[Any]  # [starts, copies, steps]
     dreamed_ends: NDArray[np.bool_]  # [starts, copies, steps]
+
+    def part(self, select: Callable[[Any], NDArray[Any]]) -> "Replayed":
+        """With only this of each observation."""
+        names = "start", "observations", "dreamed_observations"
+        return self._replace(**{name: select(getattr(self, name)) for name in names})
 
 
 class TrainedWorld:
@@ -89,9 +95,12 @@ def _replay(
     actions = jnp.repeat(real.actions, copies, axis=0).swapaxes(0, 1)
     first = simulator.at(jnp.repeat(rows, copies))
     _, dreamed = jax.lax.scan(step, first, (actions, jnp.arange(steps)))
+    by_start = jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(len(rows), copies, steps, *x.shape[2:]), dreamed
+    )
     return (
-        *(table.observations[rows], real.observations, real.rewards),
+        *(table.observed(rows), real.observations, real.rewards),
         jnp.arange(steps) < table.remaining[rows][:, None],
         jnp.cumprod(real.mask & table.held_out[rows][:, None], axis=1).astype(bool),
-        *(x.swapaxes(0, 1).reshape(len(rows), copies, steps, *x.shape[2:]) for x in dreamed),
+        *by_start,
     )

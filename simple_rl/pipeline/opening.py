@@ -9,7 +9,7 @@ from simple_rl.data.episodes import INITIAL
 from simple_rl.data.goals import Hindsight
 from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
-from simple_rl.envs.codec import Codecs, ImageCodec
+from simple_rl.envs.codec import Codecs
 from simple_rl.envs.workers import Opener, RealEnvs
 from simple_rl.pipeline import changes, sources
 from simple_rl.pipeline.mode import Run
@@ -164,8 +164,8 @@ def _replay(
     store, now, per_epoch = files.episodes, files.counters.epoch, settings.real_steps_per_epoch
     beyond = (max(store.steps(epoch) - per_epoch * (epoch >= now), 0) for epoch in store.epochs)
     steps = initial_steps + sum(beyond) + (settings.n_epochs - now) * per_epoch
-    if isinstance(codecs.observation, ImageCodec):
+    if cameras := codecs.observation.cameras:
         size = f"the run's {steps:,} steps will take {steps * layout.bytes / 1e6:,.0f} MB of memory"
-        log.info("%s; %s", codecs.observation.framing, size)
+        log.info("%s", "; ".join([*(str(camera.framing) for camera in cameras), size]))
     initial_steps += store.steps(INITIAL)
     return new_replay(settings, codecs, steps * (1 + copies), initial_steps, time_limit)

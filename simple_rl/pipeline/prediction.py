@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, Int
 
 from simple_rl.data.batches import History
-from simple_rl.envs.codec import Codec, Field
+from simple_rl.envs.codec import Codec
+from simple_rl.envs.fields import Field
+from simple_rl.envs.layouts import vector_of, with_entries
 from simple_rl.pipeline.dreaming import World
 from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.process.errors import UsageError, suggestion
 from simple_rl.training import devices
 from simple_rl.training.compiling import compiled
+from simple_rl.training.tasks import batch_size
 from simple_rl.world.model import BAND, FreeRun, Prediction, WorldModel
 from simple_rl.world.recurrent import RecurrentModel
 
@@ -67,16 +71,18 @@ class LoadedModel:
                     if past_actions is None
                     else _flat(acting, past_actions, 1)
                 )
-                if not len(seen) or len(before) != len(seen) - 1:
+                if not (rows := batch_size(seen)) or len(before) != rows - 1:
                     raise ValueError(
-                        f"past_actions must be those between the {len(seen)} observations, so one "
+                        f"past_actions must be those between the {rows} observations, so one "
                         f"fewer, and there are {len(before)}"
                     )
-                history = self.padded(History(seen[None], before[None]))
+                history = self.padded(jax.tree.map(lambda x: x[None], History(seen, before)))
                 history = jax.tree.map(lambda x: jnp.repeat(x, len(planned), axis=0), history)
                 known = self._known(given or {}, history, planned.shape[:2])
                 run = self.free_run(history, planned, known, samples, seed)
-                bounds = (run.mean + side * BAND * run.deviation for side in (0, -1, 1))
+                bounds = (
+                    optax.tree.add_scale(run.mean, x, run.deviation) for x in (0, -BAND, BAND)
+                )
                 mean, low, high = map(jax.vmap(jax.vmap(seeing.trace)), bounds)
         except ValueError as error:
             raise UsageError(f"cannot predict: {error}") from error
@@ -88,9 +94,10 @@ class LoadedModel:
         blank = self._world.codecs.layouts.action.blank * (
             np.nan if self._world.recipe.masked else 1
         )
-        start = History.first(history.observations[:, 0], blank, lack + 1)
-        joined = (jnp.concatenate(pair, axis=1) for pair in zip(start.past, history, strict=True))
-        return History(*joined).latest(self.history)
+        start = History.first(
+            jax.tree.map(lambda x: x[:, 0], history.observations), blank, lack + 1
+        )
+        return History(*_joined(tuple(start.past), tuple(history))).latest(self.history)
 
     def free_run(
         self,
@@ -112,13 +119,9 @@ class LoadedModel:
         return found
 
     def _known(self, given: Mapping[Any, Any], history: History, shape: tuple[int, ...]) -> Flat:
-        codec, last = self._world.codecs.observation, history.observation
+        codec, last = self._world.codecs.observation, vector_of(history.observation)
         if not codec.layout.given and not given:
-            return (
-                jnp.zeros((*shape, 0))
-                if codec.layout.frame
-                else jnp.zeros((*shape, codec.layout.size))
-            )
+            return jnp.zeros((*shape, codec.layout.size))
         # A NaN is no reading, so the last good one stands.
         still = jnp.full_like(last, jnp.nan) if self._world.recipe.masked else last
         known = jnp.broadcast_to(still[:, None], (*shape, codec.layout.size))
@@ -144,8 +147,8 @@ def load_model(run: str | os.PathLike[str]) -> LoadedModel:
 
 def _flat(codec: Codec, value: Any, leading: int) -> Any:
     if codec.layout.frame:
-        rows = len(_part(value, codec.fields[0]))
-        return jnp.asarray(codec.encode(codec.split(value, (rows,))))
+        rows = len(_part(value, codec.cameras[0]))
+        return jax.tree.map(jnp.asarray, codec.encode(codec.split(value, (rows,))))
     parts: list[Array] = []
     for field in codec.fields:
         if field is codec.beside:
@@ -179,6 +182,10 @@ def _part(value: Any, field: Field) -> Any:
     return value if isinstance(value, jax.Array | list | tuple) else np.asarray(value)
 
 
+def _joined(earlier: Any, later: Any) -> Any:
+    return jax.tree.map(lambda *pair: jnp.concatenate(pair, axis=1), earlier, later)
+
+
 def _free_run(
     world: World,
     samples: int,
@@ -195,7 +202,9 @@ def _free_run(
     else:
         run = _sampled(world, samples, reals, model, history, actions, given, seed)
     if world.rules:
-        before = jnp.concatenate([history.observations[:, -1:], run.mean[:, :-1]], axis=1)
+        before = jax.tree.map(
+            lambda x: x[:, :-1], _joined(history.latest(1).observations, run.mean)
+        )
         learned = Prediction(run.mean, run.reward, run.ended, {})
         _, reward, ended, _ = jax.vmap(world.rules.apply)(before, actions, learned)
         run = run._replace(reward=reward, ended=jax.lax.cummax(ended.astype(jnp.float32), 1))
@@ -217,7 +226,6 @@ def _sampled(
     seed: Int[Array, ""],
 ) -> FreeRun:
     """The moments of several dreams of each row."""
-    entries = np.array(world.given, int)
 
     def step(state: Any, each: tuple[Array, Array, Array]) -> tuple[Any, Any]:
         action, known, number = (
@@ -228,7 +236,7 @@ def _sampled(
         key = devices.key_at(seed, number)
         if world.given:
             state, prediction = model.step_given(
-                state, action, key, lambda x: x.at[:, entries].set(known[:, entries])
+                state, action, key, lambda x: with_entries(x, world.given, known)
             )
         else:
             state, prediction = model.step(state, action, key)
@@ -237,15 +245,18 @@ def _sampled(
     first = model.begin(jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), history))
     steps = actions.swapaxes(0, 1), given.swapaxes(0, 1), jnp.arange(actions.shape[1])
     _, dreamed = jax.lax.scan(step, first, steps)
-    seen, rewards, ends = (
-        x.swapaxes(0, 1)
-        .reshape(len(actions), samples, *x.shape[:1], *x.shape[2:])
-        .astype(jnp.float32)
-        for x in dreamed
+    seen, rewards, ends = jax.tree.map(
+        lambda x: jnp.float32(x.swapaxes(0, 1).reshape(-1, samples, len(x), *x.shape[2:])), dreamed
     )
-    mean, deviation = seen.mean(1), jnp.sqrt(seen.var(1, ddof=min(samples - 1, 1)) + 1e-30)
+    moments = jax.tree.map(lambda x: _moments(x, reals), seen)
+    mean, deviation = jax.tree.transpose(jax.tree.structure(seen), None, moments)
+    return FreeRun(mean, deviation, rewards.mean(1), jax.lax.cummax(ends, 2).mean(1))
+
+
+def _moments(seen: Float[Array, "batch samples steps *shape"], reals: int) -> tuple[Array, Array]:
+    mean, deviation = seen.mean(1), jnp.sqrt(seen.var(1, ddof=min(seen.shape[1] - 1, 1)) + 1e-30)
     if seen.ndim == 4:  # No frames: its discrete entries take the class that most dreams have.
         votes = (seen[:, :, None, :, reals:] == seen[:, None, :, :, reals:]).sum(1)
         likeliest = jnp.take_along_axis(seen[..., reals:], votes.argmax(1)[:, None], axis=1)[:, 0]
         mean, deviation = mean.at[..., reals:].set(likeliest), deviation.at[..., reals:].set(0)
-    return FreeRun(mean, deviation, rewards.mean(1), jax.lax.cummax(ends, 2).mean(1))
+    return mean, deviation

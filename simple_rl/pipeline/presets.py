@@ -5,6 +5,7 @@ from simple_rl.config.binding import Builder
 from simple_rl.envs import games, images, making, spaces
 from simple_rl.envs.workers import Opener
 from simple_rl.pipeline.settings import KNOWN
+from simple_rl.pipeline.state import stored_codecs
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 
@@ -34,13 +35,18 @@ def fitting(asked: reading.Config, opener: Opener) -> str:
     if settings.id is None and not opener.factory:  # The spaces will come with the episodes.
         source = asked.bindings.get("SimPLe.initial_episodes")
         run = RunDirectory(str(source.value)) if source else None
-        return (
-            "images"
-            if run and run.begun and "images" in Manifest.read(run).spaces
-            else for_vectors(asked)
-        )
-    parts = [leaf for _, leaf in spaces.leaves(opener(settings).spaces.observation)]
-    return "images" if any(map(images.looks_like_image, parts)) else for_vectors(asked)
+        if run and run.begun and "images" in Manifest.read(run).spaces:
+            return for_images(asked, stored_codecs(run).observation.space)
+        return for_vectors(asked)
+    space = opener(settings).spaces.observation
+    shows_images = any(images.looks_like_image(leaf) for _, leaf in spaces.leaves(space))
+    return for_images(asked, space) if shows_images else for_vectors(asked)
+
+
+def for_images(asked: reading.Config, space: spaces.Space) -> str:
+    several = len([*spaces.leaves(space)]) > 1
+    policy = any(key.startswith("ConvolutionalPolicy.") for key in asked.bindings)
+    return "pixels" if several and not policy and for_vectors(asked) == "general" else "images"
 
 
 def names_log(table: reading.Config) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from simple_rl.data.episodes import Bundle, Place
 from simple_rl.data.replay import filled
 from simple_rl.envs import goals, images
-from simple_rl.envs.codec import Codecs, flat_mask
+from simple_rl.envs.codec import Codec, Codecs
+from simple_rl.envs.fields import flat_mask
 from simple_rl.envs.instances import Instance
 from simple_rl.envs.playing import blamed
 from simple_rl.envs.spaces import MASK, Spaces
@@ -57,8 +58,13 @@ def codecs_of(
     given = [*settings.env.given, *settings.log.known, *[goals.DESIRED] * relabels]
     read = functools.partial(Codecs.of, spaces.observation, spaces.action, settings.images, given)
     codecs = read()
-    if codecs.observation.layout.mixed:
-        images.only_image(spaces.observation)  # No model or policy reads such a tree yet.
+    if codecs.observation.layout.mixed and (misfits := _misfits(settings)):
+        raise UsageError(
+            f"{misfits} cannot read images together with other parts, as in {spaces.observation}: "
+            "start from the preset images"
+        )
+    if earlier is None:
+        _warn_of_pictures(codecs.observation)
     if earlier is None and settings.initial_model:
         earlier = stored_codecs(RunDirectory.existing(settings.initial_model))
     if earlier.observation.beside if earlier else _has_mask_beside(settings, codecs, envs):
@@ -66,6 +72,22 @@ def codecs_of(
     steps.mark_tracks(codecs.observation, settings.log)
     settings.limits.mark(codecs)
     return codecs
+
+
+def _misfits(settings: SimPLe) -> str:
+    """The model and the policy, if they cannot read a frame with a flat array beside it."""
+    readers = settings.model, settings.policy
+    return " and ".join(type(x).__name__ for x in readers if x and not x.reads_mixed)
+
+
+def _warn_of_pictures(codec: Codec) -> None:
+    for field in codec.flat_fields:
+        if images.is_picture(field.space) or (field.dtype == np.uint8 and field.size >= 1024):
+            log.warning(
+                "%s, of shape %s, may be an image, but is read as %s separate numbers. To read it "
+                "as one, make it a bounded Box of two to four axes, and pass --config images",
+                *(field.name, field.shape, f"{field.size:,}"),
+            )
 
 
 def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: RealEnvs | None) -> bool:
@@ -85,8 +107,8 @@ def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: RealEnvs | None) ->
     named = any(part.name == f"observations/{MASK}" for part in codecs.layouts.observation.parts)
     if MASK not in info and not named:
         return False
-    if codecs.observation.images:
-        log.warning("the env's action mask is ignored, since its observations are images")
+    if codecs.observation.images and (misfits := _misfits(settings)):
+        log.warning("the env's action mask is ignored, since %s reads only images", misfits)
     elif named or len(flat_mask(info[MASK])) != classes:
         log.warning("the env's action mask is ignored: it needs %d entries, one a class", classes)
     else:

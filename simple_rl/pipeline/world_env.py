@@ -49,7 +49,7 @@ class WorldEnv(gymnasium.Env[Any, Any]):
         with devices.single_precision():
             self._dream, self._steps = self._begin(world.arrays, row), 0
         self._member = np.int32(self.np_random.integers(world.members))
-        return world.codecs.observation.decode(np.asarray(world.buffer.table.observations[row])), {}
+        return world.codecs.observation.decode(world.buffer.table.observed(row)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._dream is None:
@@ -63,7 +63,7 @@ class WorldEnv(gymnasium.Env[Any, Any]):
             )
         self._steps += 1
         return (
-            observations.decode(np.asarray(prediction.observation)),
+            observations.decode(jax.device_get(prediction.observation)),
             float(prediction.reward),
             bool(prediction.terminated),
             self._steps >= self._time_limit,

@@ -118,7 +118,7 @@ class ActorCritic(Policy):
 class PolicySettings(abc.ABC):
     """What a config binds to `SimPLe.policy`."""
 
-    reads_images = False
+    reads_images = reads_mixed = False  # As for a model.
     frames: int
 
     @abc.abstractmethod

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from simple_rl.envs.codec import Codecs, flat_mask
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.fields import flat_mask
 from simple_rl.envs.making import HOSTING, Env, names_code
 from simple_rl.envs.spaces import MASK
 from simple_rl.policies import acting

@@ -8,19 +8,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt8
 
-from simple_rl.config.kinds import Depth, Width
+from simple_rl.config.kinds import Depth, Weight, Width
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.layouts import Layout, Layouts
+from simple_rl.envs.layouts import Layout, Layouts, frame_of, vector_of
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer
 from simple_rl.policies import bounding
 from simple_rl.policies.distributions import HALF_LOG_TWO_PI, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
+from simple_rl.policies.vision import ConvolutionalTower, Convolutions
 
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
+
+Frames = UInt8[Array, "batch frames *frame"]
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,38 @@ class SquashedPolicy(PolicySettings):
     width: Width = 128
     depth: Depth = 2
     frames: Depth = 1
+    # The odds of a class that is drawn at random. Entropy alone is all spent where the choice
+    # matters least, and a class that looked bad once is then never tried again.
+    straying: Weight = 0.2
+    convolutions: Convolutions | None = None  # With them, it reads images.
+    patch: Depth | None = None
+
+    reads_mixed = True
+
+    @property
+    def reads_images(self) -> bool:  # type: ignore[override]
+        return self.convolutions is not None
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "SquashedActor":
-        widths = [layers.history_width(layouts, self.frames), *[self.width] * self.depth]
+        eyes, inputs = None, layers.history_width(layouts, self.frames)
+        if self.convolutions is not None:
+            sizes = self.frames, self.patch, self.convolutions, self.width
+            eyes, inputs = (
+                ConvolutionalTower.create(generator, layouts, *sizes),
+                inputs + self.width,
+            )
+        widths = [inputs, *[self.width] * self.depth]
         outputs = layouts.action.reals + layouts.action.features
         return SquashedActor(
             normalizer=Normalizer.identity(layouts.observation.reals),
             changes=Normalizer.identity(layouts.observation.reals),
             body=MLP.create(generator, widths, layers.normalized_relu),
             head=Linear.create(generator, self.width, outputs, gain=0.01),
+            eyes=eyes,
             layouts=layouts,
             layout=layouts.action,
             frames=self.frames,
+            straying=self.straying,
         )
 
 
@@ -50,6 +73,7 @@ class Soft(NamedTuple):
     chances: Float[Array, "batch classes"]  # Of each class of each discrete entry.
     # Of the real entries, as estimated by the action drawn, and of the discrete ones.
     entropies: Float[Array, "batch 2"]
+    history: History
 
 
 class SquashedActor(Policy):
@@ -57,13 +81,26 @@ class SquashedActor(Policy):
     changes: Normalizer
     body: MLP
     head: Linear
+    eyes: ConvolutionalTower | None  # The critics train them.
     layouts: Layouts = eqx.field(static=True)
     frames: int = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
+    straying: float = eqx.field(static=True)
 
     def inputs(self, history: History) -> Float[Array, "batch inputs"]:
+        """What the eyes make of the frames comes last."""
+        if not self.eyes:
+            return self.numbers(history)
+        seen = jax.lax.stop_gradient(self.eyes(history))
+        return jnp.concatenate([self.numbers(history), seen], axis=-1)
+
+    def shown(self, history: History) -> Frames | None:
+        return frame_of(history.observations) if self.eyes else None
+
+    def numbers(self, history: History) -> Float[Array, "batch numbers"]:
         """Earlier frames come as the changes between them, on the scale of a change."""
-        layout, seen = self.layouts.observation, history.observations
+        layout, seen = self.layouts.observation, vector_of(history.observations)
+        seen = seen if layout.size else jnp.zeros((*seen.shape[:2], 0))
         features = layers.features(layout, seen, self.normalizer)
         changes = jnp.clip(self.changes(jnp.diff(seen[..., : layout.reals], axis=1)), -20, 20)
         # The older a frame, the fainter, so that a long past does not drown the present at first.
@@ -86,15 +123,20 @@ class SquashedActor(Policy):
         surprise = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
         logits = layers.by_entry(self.layout, bounding.masked(self.layout, flat, history))
-        logs, classes = jax.nn.log_softmax(logits), jnp.argmax(logits + noise.gumbel, axis=-1)
+        logs, allowed = jax.nn.log_softmax(logits), logits > -1e20
+        floor = self.straying / max(len(self.layout.classes), 1) / allowed.sum(-1, keepdims=True)
+        drawn_by = jnp.where(allowed, jnp.log(jnp.exp(logs) + floor + 1e-30), logits)
+        classes = jnp.argmax(drawn_by + noise.gumbel, axis=-1)
         exists = np.arange(logits.shape[-1]) < np.array(self.layout.classes, int)[:, None]
         logs = logs[:, *np.nonzero(exists)]
         entropies = jnp.stack([surprise.sum(-1), -(jnp.exp(logs) * logs).sum(-1)], axis=-1)
         action = jnp.concatenate([jnp.tanh(wide), classes.astype(wide.dtype)], axis=-1)
         action = bounding.paced(self.layout, action, history)
-        return Decision(action, Soft(inputs, jnp.exp(logs), entropies))
+        return Decision(action, Soft(inputs, jnp.exp(logs), entropies, history))
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         """The critics share its inputs, so all follow a moving normaliser by learning."""
-        normalizer, changes = map(Normalizer.of, (statistics.observations, statistics.changes))
-        return dataclasses.replace(self, normalizer=normalizer, changes=changes)
+        calm = statistics.calmed()
+        normalizer, changes = Normalizer.of(calm.observations), Normalizer.of(calm.changes)
+        eyes = self.eyes and self.eyes.adapted(statistics, trained)
+        return dataclasses.replace(self, normalizer=normalizer, changes=changes, eyes=eyes)

@@ -3,20 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.config.binding import part
 from simple_rl.config.kinds import Depth, Width
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layouts
-from simple_rl.networks import layers
-from simple_rl.networks.layers import MLP, Linear, Normalizer
 from simple_rl.networks.transformer import Transformer, Trunk
 from simple_rl.policies.controller import Controller
+from simple_rl.policies.dense import MLPTower
 from simple_rl.policies.policy import ActorCriticSettings, PolicySettings, Tower
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.policies.vision import ConvolutionalPolicy
@@ -30,31 +26,7 @@ class MLPPolicy(ActorCriticSettings):
     towers: Literal[1, 2] = 2
 
     def tower(self, layouts: Layouts, generator: np.random.Generator) -> Tower:
-        widths = [layers.history_width(layouts, self.frames), *[self.width] * self.depth]
-        normalizer = Normalizer.identity(layouts.observation.reals)
-        return MLPTower(normalizer, MLP.create(generator, widths, jnp.tanh), layouts, self.frames)
-
-
-class MLPTower(Tower):
-    normalizer: Normalizer
-    body: MLP
-    layouts: Layouts = eqx.field(static=True)
-    frames: int = eqx.field(static=True)
-
-    def __call__(self, history: History) -> Float[Array, "batch width"]:
-        return self.body(layers.history_features(self.layouts, history, self.normalizer))
-
-    def adapted(self, statistics: Statistics, trained: bool) -> Self:
-        old, new = self.normalizer, Normalizer.of(statistics.observations)
-        weight, bias = np.array(self.body.layers[0].weight), np.array(self.body.layers[0].bias)
-        for frame in range(self.frames if trained else 0):
-            first = frame * self.layouts.observation.features
-            rows = weight[first : first + self.layouts.observation.reals]
-            bias += np.asarray(old(new.mean)) @ rows
-            rows *= np.asarray(old.inverse * new.scale)[:, None]
-        layer = Linear(layers.parameter(weight), layers.parameter(bias))
-        tower: Self = eqx.tree_at(lambda x: (x.normalizer, x.body.layers[0]), self, (new, layer))
-        return tower
+        return MLPTower.create(generator, layouts, self.frames, [self.width] * self.depth)
 
 
 @dataclass(frozen=True)

@@ -8,27 +8,30 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt8
 
 from simple_rl.config.kinds import Depth, Positive, Range, Width
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.layouts import Layouts
+from simple_rl.envs.layouts import Layouts, frame_of, vector_of
 from simple_rl.networks import frames, layers
 from simple_rl.networks.convolutions import Convolution
 from simple_rl.networks.frames import Backdrop
 from simple_rl.networks.layers import MLP
+from simple_rl.policies.dense import MLPTower
 from simple_rl.policies.policy import ActorCriticSettings, Tower
 from simple_rl.policies.values import BucketHead, ValueHead
+
+# The channels, size and stride of each layer, over the grid of patches.
+Convolutions = tuple[tuple[Width, Depth, Depth], ...]
 
 
 @dataclass(frozen=True)
 class ConvolutionalPolicy(ActorCriticSettings):
-    reads_images = True
+    reads_images = reads_mixed = True
     frames: Depth = 2
     patch: Depth | None = None
-    # The channels, size and stride of each layer, over the grid of patches.
-    convolutions: tuple[tuple[Width, Depth, Depth], ...] = ((16, 3, 1),)
+    convolutions: Convolutions = ((16, 3, 1),)
     width: Width = 128
     towers: Literal[1, 2] = 1
     buckets: Annotated[int, Range(2, 16_384)] | None = None  # For a distribution of values.
@@ -51,23 +54,13 @@ class ConvolutionalPolicy(ActorCriticSettings):
         return BucketHead.create(self.width, self.buckets, self.bucket_width, self.threshold)
 
     def tower(self, layouts: Layouts, generator: np.random.Generator) -> Tower:
-        shape = layouts.observation.frame
-        assert shape is not None
-        side = frames.patch_side(shape, self.patch)
-        (rows, columns), channels = (
-            frames.cells(shape, side),
-            self.frames * side**2 * shape.channels,
-        )
-        stack = []
-        for outputs, size, stride in self.convolutions:
-            stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
-            rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
-        dense = MLP.create(
-            generator, [rows * columns * channels, self.width], layers.normalized_relu
-        )
-        return ConvolutionalTower(
-            Backdrop.blank(shape), tuple(stack), dense, side, self.half_precision
-        )
+        sizes = self.frames, self.patch, self.convolutions, self.width, self.half_precision
+        tower = ConvolutionalTower.create(generator, layouts, *sizes)
+        if not layouts.observation.mixed:
+            return tower
+        sensors = MLPTower.create(generator, layouts.flat, self.frames, [self.width])
+        joint = MLP.create(generator, [2 * self.width, self.width], layers.normalized_relu)
+        return MixedTower(tower, sensors, joint)
 
 
 class ConvolutionalTower(Tower):
@@ -77,8 +70,33 @@ class ConvolutionalTower(Tower):
     side: int = eqx.field(static=True)
     half_precision: bool = eqx.field(static=True)
 
+    @classmethod
+    def create(
+        cls,
+        generator: np.random.Generator,
+        layouts: Layouts,
+        count: int,
+        patch: int | None,
+        convolutions: Convolutions,
+        width: int,
+        half_precision: bool = False,
+    ) -> Self:
+        shape = layouts.observation.frame
+        assert shape is not None
+        side = frames.patch_side(shape, patch)
+        (rows, columns), channels = frames.cells(shape, side), count * side**2 * shape.channels
+        stack = []
+        for outputs, size, stride in convolutions:
+            stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
+            rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
+        dense = MLP.create(generator, [rows * columns * channels, width], layers.normalized_relu)
+        return cls(Backdrop.blank(shape), tuple(stack), dense, side, half_precision)
+
     def __call__(self, history: History) -> Float[Array, "batch width"]:
-        x = self.backdrop.stacked(history.observations, self.side)
+        return self.of(frame_of(history.observations))
+
+    def of(self, stack: UInt8[Array, "batch frames *frame"]) -> Float[Array, "batch width"]:
+        x = self.backdrop.stacked(stack, self.side)
         x = x.astype(jnp.bfloat16) if self.half_precision else x
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
@@ -88,3 +106,19 @@ class ConvolutionalTower(Tower):
         return (
             self if trained else dataclasses.replace(self, backdrop=Backdrop.of(statistics.frames))
         )
+
+
+class MixedTower(Tower):
+    """Each kind of part is first brought to the same width, or the pixels would drown the rest."""
+
+    cameras: ConvolutionalTower
+    sensors: MLPTower
+    joint: MLP
+
+    def __call__(self, history: History) -> Float[Array, "batch width"]:
+        both = self.cameras(history), self.sensors(history.part(vector_of))
+        return self.joint(jnp.concatenate(both, axis=-1))
+
+    def adapted(self, statistics: Statistics, trained: bool) -> Self:
+        cameras = self.cameras.adapted(statistics, trained)
+        return type(self)(cameras, self.sensors.adapted(statistics, trained), self.joint)

@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from simple_rl.envs.layouts import frame_of, vector_of
 from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
 from simple_rl.process.errors import UsageError
 
 RESAMPLES = 2000
 HORIZON, STARTS, FRAME_STARTS, COPIES = 20, 128, 32, 5
+
+Curves = tuple[NDArray[Any], NDArray[Any]]  # Each is [horizon].
 
 
 def interquartile_mean(values: NDArray[Any]) -> NDArray[np.float64]:
@@ -25,8 +29,10 @@ def with_interval(values: list[float]) -> tuple[float, float, float]:
     return float(interquartile_mean(np.array(values))), float(low), float(high)
 
 
-def error_by_horizon(world: TrainedWorld) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Root mean square error of the mean dream, and of saying that nothing changes: [horizon].
+def error_by_horizon(world: TrainedWorld) -> dict[str, Curves]:
+    """Root mean square error of the mean dream, and of saying that nothing changes.
+
+    The curves are of the "images" and of the "numbers", as far as an observation has them.
 
     Real entries count in standard deviations of the data, and pixels in their full range. A wrong
     class counts 1. Only held-out steps count, so the curves end where a held-out block does.
@@ -35,21 +41,22 @@ def error_by_horizon(world: TrainedWorld) -> tuple[NDArray[Any], NDArray[Any]]:
     if not pool.size:
         raise UsageError("no step is held out yet")
     rows = np.asarray(pool.rows[: int(pool.size)])
-    frame = world.codecs.observation.layout.frame
-    starts, copies = (FRAME_STARTS, 1) if frame else (STARTS, COPIES)
+    layout = world.codecs.observation.layout
+    starts, copies = (FRAME_STARTS, 1) if layout.frame else (STARTS, COPIES)
     rows = rows[:: -(-len(rows) // starts)]
     # Always as many, so that runs of one kind share the compiled code.
     replayed = world.replayed(np.resize(rows, starts), HORIZON, copies)
-    replayed = Replayed(*(x[: len(rows)] for x in replayed))
-    deviation = world.replay.statistics().observations.deviation
-    if frame:
-        deviation = np.full(np.prod(frame[:3]), frame.levels - 1.0)
-        flat = {
-            name: x.reshape(*x.shape[:-3], -1).astype(np.float32)
-            for name in ("start", "observations", "dreamed_observations")
-            for x in [getattr(replayed, name)]
-        }
-        replayed = replayed._replace(**flat)
+    replayed, curves = jax.tree.map(lambda x: x[: len(rows)], replayed), {}
+    if frame := layout.frame:
+        pixels = replayed.part(frame_of).part(lambda x: x.reshape(*x.shape[:-3], -1).astype("f"))
+        curves["images"] = _errors(pixels, np.full(np.prod(frame[:3]), frame.levels - 1.0))
+    if layout.size:
+        deviation = world.replay.statistics().observations.deviation
+        curves["numbers"] = _errors(replayed.part(vector_of), deviation)
+    return curves
+
+
+def _errors(replayed: Replayed, deviation: NDArray[Any]) -> Curves:
     reals, truth, counts = len(deviation), replayed.observations, replayed.held_out.sum(0)
 
     def error(guesses: NDArray[Any]) -> NDArray[Any]:

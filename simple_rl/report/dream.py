@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from simple_rl.envs.codec import Codec
+from simple_rl.envs.layouts import frame_of, vector_of
 from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
 from simple_rl.report import film, plots
 from simple_rl.report.video import FORMATS
@@ -36,15 +38,20 @@ def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, ski
     replayed = world.replayed(
         rows, min(steps, remaining[rows].max()), 1 if shows_images else COPIES
     )
-    if shows_images:
-        film.write_film(output, replayed, world.codecs.observation)
+    codec = world.codecs.observation
+    if not shows_images:
+        files.write_atomically(output, _curves(replayed, codec, format))
         return
-    labels = world.codecs.observation.labels()
+    below = _curves(replayed.part(vector_of), codec, "png") if codec.layout.mixed else None
+    film.write_film(output, replayed.part(frame_of), codec, below)
+
+
+def _curves(replayed: Replayed, codec: Codec, format: str) -> bytes:
+    labels = codec.labels()
     if len(labels) > MAX_ENTRIES:
         log.info("showing the first %d of %d observation entries", MAX_ENTRIES, len(labels))
     with plots.style():
-        figure = _figure(replayed, labels[:MAX_ENTRIES], world.codecs.observation.offsets())
-        files.write_atomically(output, plots.rendered(figure, format))
+        return plots.rendered(_figure(replayed, labels[:MAX_ENTRIES], codec.offsets()), format)
 
 
 def _figure(replayed: Replayed, labels: list[str], offsets: NDArray[Any]) -> Figure:

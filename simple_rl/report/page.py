@@ -161,10 +161,13 @@ def _dreamed_beside_real(axis: Axes, run: Run) -> None:
 
 
 def _model_error(axis: Axes, world: TrainedWorld) -> None:
-    model, baseline = analysis.error_by_horizon(world)
-    horizons = np.arange(1, len(model) + 1)
-    axis.plot(horizons, model, ".-", color=plots.DREAMED, label="model")
-    axis.plot(horizons, baseline, ".:", color=plots.BASELINE, label="nothing changes")
+    curves = analysis.error_by_horizon(world)
+    for marker, (part, (model, baseline)) in zip(".x", curves.items(), strict=False):
+        horizons, of = np.arange(1, len(model) + 1), f" ({part})" * (len(curves) > 1)
+        axis.plot(horizons, model, f"{marker}-", color=plots.DREAMED, label=f"model{of}")
+        axis.plot(
+            horizons, baseline, f"{marker}:", color=plots.BASELINE, label=f"nothing changes{of}"
+        )
     axis.set(title="Model error by horizon", xlabel="steps ahead", ylim=(0, None))
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axis.legend()

@@ -97,7 +97,8 @@ def against_random(evidence: Evidence) -> Finding:
     )
     if _compared(ours, random) <= 0:
         return Finding("failed", f"The policy is not shown to beat random actions: {figures}.")
-    if np.mean(ours) - np.mean(random) < max(2 * np.std(random), abs(np.mean(random)) / 2):
+    luck = min(2 * np.std(random), np.max(random) - np.mean(random))
+    if np.mean(ours) - np.mean(random) < max(luck, abs(np.mean(random)) / 2):
         return Finding(
             "weak", f"The policy is only a little better than random actions: {figures}."
         )

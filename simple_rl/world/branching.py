@@ -6,7 +6,7 @@ which a step can go, and each stays sharp where their mean would be a blur.
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -15,11 +15,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.config.kinds import Depth, Width
-from simple_rl.data.batches import Batch, History
+from simple_rl.config.kinds import Depth, Positive, Share, Width
+from simple_rl.data.batches import Batch, History, Observations
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.images import FrameShape
-from simple_rl.envs.layouts import Layout, Layouts
+from simple_rl.envs.layouts import FRAME, VECTOR, Layout, Layouts, frame_of, vector_of
 from simple_rl.networks import frames, layers
 from simple_rl.networks.convolutions import Convolution, Grid, from_patches, to_patches
 from simple_rl.networks.frames import Backdrop
@@ -28,19 +28,25 @@ from simple_rl.training.memory import recomputed
 from simple_rl.training.tasks import Terms
 from simple_rl.world.model import ModelSettings, Prediction, WorldModel
 from simple_rl.world.pixels import Frames, Losses, OutcomeHead, Truth, unrolled, worn
+from simple_rl.world.sensors import Sensors
 
 KEEPING = 4.0  # The logit with which an untrained model keeps a pixel on or off.
+
+Branches = Int[Array, " batch"]
 
 
 @dataclass(frozen=True)
 class Branching(ModelSettings):
-    reads_images = True
+    reads_images = reads_mixed = True
     branches: Depth = 4  # With 1, it is deterministic.
     width: Width = 32
     depth: Depth = 2
     history: Depth = 4
     steps: Depth = 1  # After the first, it goes on from its own frames.
     patch: Depth | None = None
+    # These two keep small moving things from fading out of dreams, where frames have shades.
+    wear: Share = 0.8  # How far parts of its training inputs are blurred and faded, at most.
+    omission: Positive = 4.0  # What leaving a thing out costs, beside making one up.
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "BranchingModel":
         shape, width, hidden = layouts.observation.frame, self.width, 2 * self.width
@@ -59,9 +65,13 @@ class Branching(ModelSettings):
             chances=Linear.create(generator, hidden, self.branches, 0.1),
             outcome=OutcomeHead.create(generator, hidden, hidden),
             backdrop=Backdrop.blank(shape),
+            sensors=Sensors.create(generator, layouts.flat, self.history, hidden, width)
+            if layouts.observation.mixed
+            else None,
             shape=shape,
             side=side,
             action_layout=layouts.action,
+            settings=self,
         )
 
 
@@ -86,6 +96,14 @@ class Block(eqx.Module):
         return x + self.output(jax.nn.relu(self.convolution(x) * (1 + gain) + shift))
 
 
+class Reading(NamedTuple):
+    """What all the branches start from."""
+
+    cells: Grid
+    summary: Float[Array, "batch hidden"]
+    last: Observations  # With its frame cut into patches.
+
+
 class BranchingModel(WorldModel):
     embedding: Linear
     places: Float[Array, "rows columns width"]
@@ -98,9 +116,11 @@ class BranchingModel(WorldModel):
     chances: Linear
     outcome: OutcomeHead
     backdrop: Backdrop
+    sensors: Sensors | None  # None where there are only images.
     shape: FrameShape = eqx.field(static=True)
     side: int = eqx.field(static=True)
     action_layout: Layout = eqx.field(static=True)
+    settings: Branching = eqx.field(static=True)
 
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
         return unrolled(self._learn, batch, keys)
@@ -109,52 +129,82 @@ class BranchingModel(WorldModel):
         self, state: History, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[History, Prediction]:
         branch_key, ending_key = jax.random.split(key)
-        features, last = self._read(state, action)
-        summary = _strongest(features)
-        branch = jax.random.categorical(branch_key, self.chances(summary))
-        frame = self._frame(self._draw(features, last, branch))
-        outcome = self.outcome.sample(summary + self.branches[branch], ending_key)
-        return state.then(action, frame), Prediction(frame, *outcome, info={})
+        reading = self._read(state, action)
+        branch = jax.random.categorical(branch_key, self.chances(reading.summary))
+        seen = self._observation(reading, branch)
+        outcome = self.outcome.sample(reading.summary + self.branches[branch], ending_key)
+        return state.then(action, seen), Prediction(seen, *outcome, info={})
 
     def adapted(self, statistics: Statistics) -> Self:
-        outcome = self.outcome.adapted(statistics.rewards)
-        return dataclasses.replace(self, backdrop=Backdrop.of(statistics.frames), outcome=outcome)
+        return dataclasses.replace(
+            self,
+            backdrop=Backdrop.of(statistics.frames),
+            outcome=self.outcome.adapted(statistics.rewards),
+            sensors=self.sensors and self.sensors.adapted(statistics),
+        )
 
-    def _learn(self, history: History, truth: Truth, keys: PRNGKeyArray) -> tuple[Losses, Frames]:
-        if self.shape.levels > 2:
-            history = worn(history, self.backdrop, keys)
-        features, last = self._read(history, truth.action)
-        target, summary = self._patches(truth.frame), _strongest(features)
+    def _learn(
+        self, history: History, truth: Truth, keys: PRNGKeyArray
+    ) -> tuple[Losses, Observations]:
+        reading = self._read(history, truth.action, keys)
+        target = self._patches(truth.frame)
 
-        def error(branch: Int[Array, ""]) -> Float[Array, " batch"]:
-            model, still = jax.lax.stop_gradient((self, features))
-            return self._error(model._draw(still, last, branch[None]), target)
+        def error(model: Self, reading: Reading, branch: Branches) -> Float[Array, " batch"]:
+            total = model._error(model._draw(reading, branch), target)
+            if sensors := model.sensors:
+                guess = sensors.guess(reading.summary + model.branches[branch])
+                total += sensors.error(guess, *map(vector_of, (reading.last, truth.observation)))
+            return total
 
-        nearest = jax.lax.map(error, jnp.arange(len(self.branches))).argmin(0)
-        drawn = self._draw(features, last, nearest)
+        still = jax.lax.stop_gradient((self, reading))
+        numbers = jnp.arange(len(self.branches))
+        nearest = jax.lax.map(lambda branch: error(*still, branch[None]), numbers).argmin(0)
         losses = {
-            "observation_loss": self._error(drawn, target),
-            "branch_loss": -layers.log_likelihood(self.chances(summary), nearest),
-            **self.outcome.losses(summary + self.branches[nearest], truth),
+            "observation_loss": error(self, reading, nearest),
+            "branch_loss": -layers.log_likelihood(self.chances(reading.summary), nearest),
+            **self.outcome.losses(reading.summary + self.branches[nearest], truth),
         }
-        return {"loss": sum(losses.values(), jnp.zeros(())), **losses}, self._frame(drawn)
+        total = sum(losses.values(), jnp.zeros(()))
+        return {"loss": total, **losses}, self._observation(reading, nearest)
 
-    def _read(self, history: History, action: Float[Array, "batch action"]) -> tuple[Grid, Grid]:
-        """Each cell's features, and its patch of the last frame."""
+    def _read(
+        self,
+        history: History,
+        action: Float[Array, "batch action"],
+        wearing: PRNGKeyArray | None = None,
+    ) -> Reading:
+        past = frame_of(history.observations)
+        if wearing is not None and self.shape.levels > 2 and self.settings.wear:
+            past = worn(past, self.backdrop, self.settings.wear, wearing)
         taken = jnp.concatenate([history.actions, action[:, None]], axis=1)
-        actions = self.actions(jax.lax.collapse(layers.features(self.action_layout, taken), 1))
-        x = self.embedding(self.backdrop.stacked(history.observations, self.side)) + self.places
+        news = self.actions(jax.lax.collapse(layers.features(self.action_layout, taken), 1))
+        if self.sensors:
+            sensed = self.sensors.read(history.part(vector_of), action)
+            news += self.sensors.telling(sensed)
+        x = self.embedding(self.backdrop.stacked(past, self.side)) + self.places
         for block in self.blocks:
-            x = recomputed(Block.__call__, block, x, actions)
-        return self.widening(x), self._patches(history.observations[:, -1])
+            x = recomputed(Block.__call__, block, x, news)
+        cells, patches = self.widening(x), self._patches(past[:, -1])
+        if not self.sensors:
+            return Reading(cells, _strongest(cells), patches)
+        last = {FRAME: patches, VECTOR: vector_of(history.observation)}
+        return Reading(cells, _strongest(cells) + sensed, last)
+
+    def _observation(self, reading: Reading, branch: Branches) -> Observations:
+        frame = self._frame(self._draw(reading, branch))
+        if not self.sensors:
+            return frame
+        guess = self.sensors.guess(reading.summary + self.branches[branch])
+        return {FRAME: frame, VECTOR: self.sensors.following(guess, vector_of(reading.last))}
 
     def _patches(self, frame: Frames) -> Grid:
         binary = self.shape.levels == 2
         return to_patches(frame.astype(jnp.float32) if binary else self.backdrop(frame), self.side)
 
-    def _draw(self, features: Grid, last: Grid, branch: Int[Array, " batch"]) -> Grid:
+    def _draw(self, reading: Reading, branch: Branches) -> Grid:
         """Logits where pixels are on or off. Shades are what is kept of the last, and a change."""
-        x = jax.nn.relu(features + self.branches[branch][:, None, None])
+        last: Grid = frame_of(reading.last)
+        x = jax.nn.relu(reading.cells + self.branches[branch][:, None, None])
         if self.keeping is None:
             return self.drawing(x) + KEEPING * (2 * last - 1)
         return self.drawing(x) + jax.nn.sigmoid(self.keeping(x) + 1) * last
@@ -162,8 +212,9 @@ class BranchingModel(WorldModel):
     def _error(self, drawn: Grid, target: Grid) -> Float[Array, " batch"]:
         if self.shape.levels == 2:
             errors = optax.sigmoid_binary_cross_entropy(drawn, target)
-        else:  # To leave a thing out costs four times as much as to make one up, or it fades.
-            errors = (drawn - target) ** 2 * (1 + 3 * jnp.minimum(4 * jnp.abs(target), 1))
+        else:
+            shown = jnp.minimum(4 * jnp.abs(target), 1)
+            errors = (drawn - target) ** 2 * (1 + (self.settings.omission - 1) * shown)
         return jax.lax.collapse(errors, 1).sum(-1)
 
     def _frame(self, drawn: Grid) -> Frames:

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from simple_rl.config.kinds import Depth, Weight, Width
 from simple_rl.data.batches import Batch, History
-from simple_rl.data.replay import Statistics
-from simple_rl.envs.layouts import Layouts
+from simple_rl.data.replay import Statistics, Summary
+from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear, Normalizer, parameter
 from simple_rl.networks.state_space import dealt, gathered
@@ -24,6 +24,7 @@ from simple_rl.world.model import ModelSettings, Prediction, WorldModel
 
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
 TERMINATION_WEIGHT = 0.3
+MARGIN = 0.3
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Ensemble(ModelSettings):
     depth: Depth = 3
     history: Depth = 1
     noise: Weight = 1.0  # The share of the predicted noise that dreams sample.
-    margin: Weight = 0.3  # Dreams stay in the data's range, widened by this share on each side.
+    margin: Weight = MARGIN  # Dreams stay in the data's range, widened by this share on each side.
+    calm: bool = False  # Scales entries that mostly rest by their range: see `Summary.calmed`.
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "EnsembleModel":
         observation, stack = layouts.observation, (self.members,)
@@ -50,7 +52,7 @@ class Ensemble(ModelSettings):
             observations=Normalizer.identity(observation.reals),
             changes=Normalizer.identity(observation.reals),
             rewards=Normalizer.identity(1),
-            bounds=Bounds(*[parameter(np.zeros(observation.reals))] * 2),
+            bounds=Bounds.blank(observation),
             layouts=layouts,
             settings=self,
         )
@@ -59,6 +61,18 @@ class Ensemble(ModelSettings):
 class Bounds(Frozen):
     low: Float[Array, " reals"]
     high: Float[Array, " reals"]
+
+    @classmethod
+    def blank(cls, layout: Layout) -> Self:
+        return cls(*[parameter(np.zeros(layout.reals))] * 2)
+
+    @classmethod
+    def around(cls, seen: Summary, layout: Layout, share: float) -> Self:
+        margin = share * (seen.high - seen.low)
+        # An env may overstep the bounds that it declares.
+        low = np.maximum(seen.low - margin, np.minimum(layout.low, seen.low))
+        high = np.minimum(seen.high + margin, np.maximum(layout.high, seen.high))
+        return cls(parameter(low), parameter(high))
 
 
 class Forecast(NamedTuple):
@@ -138,17 +152,14 @@ class EnsembleModel(WorldModel):
         )
 
     def adapted(self, statistics: Statistics) -> Self:
+        statistics = statistics.calmed() if self.settings.calm else statistics
         seen, layout = statistics.observations, self.layouts.observation
-        margin = self.settings.margin * (seen.high - seen.low)
-        # An env may overstep the bounds that it declares.
-        low = np.maximum(seen.low - margin, np.minimum(layout.low, seen.low))
-        high = np.minimum(seen.high + margin, np.maximum(layout.high, seen.high))
         return dataclasses.replace(
             self,
             observations=Normalizer.of(seen),
             changes=Normalizer.of(statistics.changes),
             rewards=Normalizer.of(statistics.rewards),
-            bounds=Bounds(parameter(low), parameter(high)),
+            bounds=Bounds.around(seen, layout, self.settings.margin),
         )
 
     def _mean(self, entries: Float[Array, "batch size"]) -> Float[Array, " batch"]:

@@ -80,9 +80,8 @@ class ModelSettings(abc.ABC):
     """What a config binds to `SimPLe.model`."""
 
     reads_images = False  # Whether observations come to it as frames, not as flat arrays.
-    masks_readings = (
-        False  # Whether it takes NaN for a bad reading, and an action before the first.
-    )
+    reads_mixed = False  # Whether it takes a frame with a flat array beside it.
+    masks_readings = False  # Whether it takes NaN for a bad reading, or for no earlier action.
     history: int = 1  # How many observations the model sees.
     steps: int = 1  # How many following steps a training example holds.
 

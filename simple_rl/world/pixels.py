@@ -11,8 +11,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt8
 
-from simple_rl.data.batches import Batch, History
+from simple_rl.data.batches import Batch, History, Observations
 from simple_rl.data.replay import Summary
+from simple_rl.envs.layouts import frame_of
 from simple_rl.networks.frames import Backdrop
 from simple_rl.networks.layers import MLP, Linear, parameter
 from simple_rl.training.tasks import Frozen, Terms, Weighted
@@ -27,9 +28,14 @@ class Truth(NamedTuple):
     """What one real step did."""
 
     action: Float[Array, "batch action"]
-    frame: Frames
+    observation: Observations
     reward: Float[Array, " batch"]
     terminated: Bool[Array, " batch"]
+
+    @property
+    def frame(self) -> Frames:
+        frame: Frames = frame_of(self.observation)
+        return frame
 
 
 def uniform(keys: PRNGKeyArray, use: int, *shape: int) -> Float[Array, "batch *shape"]:
@@ -37,32 +43,34 @@ def uniform(keys: PRNGKeyArray, use: int, *shape: int) -> Float[Array, "batch *s
     return jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, use), shape))(keys)
 
 
-def worn(history: History, backdrop: Backdrop, keys: PRNGKeyArray) -> History:
+def worn(
+    frames: UInt8[Array, "batch frames *frame"], backdrop: Backdrop, wear: float, keys: PRNGKeyArray
+) -> UInt8[Array, "batch frames *frame"]:
     """Blurs and fades parts of the frames, as a dream does to what it is unsure of. A model that
-    learns from these restores a faint ball, where otherwise it would let it go.
+    learns from these restores a faint thing, where otherwise it would let it go.
     """
-    x = backdrop(history.observations)
+    x = backdrop(frames)
     count, height, width = x.shape[1:4]
     blurred = jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 3, 3, 1), (1,) * 5, "SAME") / 9
     parts = uniform(keys, 4, 1, -(-height // PART), -(-width // PART), 1)
     where = parts.repeat(PART, 2).repeat(PART, 3)[:, :, :height, :width]
     when = uniform(keys, 5, count, 1, 1, 1) ** 0.3
     whether = jnp.clip(2 * uniform(keys, 6, 1, 1, 1, 1) - 0.5, 0, 1)
-    x += 0.8 * where * when * whether * (0.7 * blurred - x)
-    return history._replace(observations=backdrop.restore(x))
+    x += wear * where * when * whether * (0.7 * blurred - x)
+    return backdrop.restore(x)
 
 
 def unrolled(
-    learn: Callable[[History, Truth, PRNGKeyArray], tuple[Losses, Frames]],
+    learn: Callable[[History, Truth, PRNGKeyArray], tuple[Losses, Observations]],
     batch: Batch,
     keys: PRNGKeyArray,
 ) -> Terms:
-    """Goes through a batch's steps. `learn` gives one's losses, and the frame to go on from."""
+    """Goes through a batch's steps. `learn` gives one's losses, and what to go on from."""
 
     def step(history: History, each: Any) -> tuple[History, Losses]:
         number, truth = each
-        losses, frame = learn(history, truth, jax.vmap(jax.random.fold_in, (0, None))(keys, number))
-        return history.then(truth.action, frame), losses
+        losses, seen = learn(history, truth, jax.vmap(jax.random.fold_in, (0, None))(keys, number))
+        return history.then(truth.action, seen), losses
 
     steps = Truth(batch.actions, batch.observations, batch.rewards, batch.terminated)
     truths = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from simple_rl.data.batches import Buffer, History, Observations
 from simple_rl.envs.codec import Codecs
+from simple_rl.envs.layouts import with_entries
 from simple_rl.process.errors import UsageError
 from simple_rl.training import devices
 from simple_rl.world.model import Prediction, WorldModel
@@ -117,9 +117,9 @@ class Simulator:
             state, prediction = self.model.step(dream.model, action, key)
         else:
             row += self.buffer.table.remaining[row] > 0
-            real, entries = self.buffer.table.observations[row], np.array(self.given)
+            real = self.buffer.table.observed(row)
             state, prediction = self.model.step_given(
-                dream.model, action, key, lambda x: x.at[:, entries].set(real[:, entries])
+                dream.model, action, key, lambda x: with_entries(x, self.given, real)
             )
         if self.rules:
             prediction = self.rules.apply(dream.observation, action, prediction)

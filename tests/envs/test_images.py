@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from simple_rl import UsageError
 from simple_rl.envs import images, making
 from simple_rl.envs.codec import Codecs
-from simple_rl.envs.images import Images, looks_like_image, only_image
+from simple_rl.envs.images import Images, looks_like_image
 
 
 def codec_of(space, **settings):
@@ -59,6 +59,16 @@ def test_the_order_of_the_axes_and_the_type_change_no_frame(height, width, seed)
     assert (frame_of(first, frame) == frame).all()  # As when stored episodes are read again.
 
 
+@given(st.integers(4, 200), st.integers(4, 90), st.integers(4, 48), st.booleans())
+def test_the_arithmetic_that_is_exported_makes_the_very_same_frame(height, width, size, grey):
+    space = spaces.Box(0, 255, (height, width, 3), np.uint8, seed=size)
+    framing, image = (
+        codec_of(space, size=(size, size), grey=grey).cameras[0].framing,
+        space.sample(),
+    )
+    assert (framing.traced(np.float32(image)) == framing.frame(image)).all()
+
+
 def test_shrinking_keeps_a_dots_light_and_its_place():
     codec = codec_of(spaces.Box(0, 255, (40, 40, 3), np.uint8), size=10, grey=True)
     for column in range(16, 21):
@@ -71,12 +81,30 @@ def test_shrinking_keeps_a_dots_light_and_its_place():
         )
 
 
-def test_an_image_beside_numbers_is_refused_with_the_way_round():
-    image = spaces.Box(0, 255, (16, 16), np.uint8)
-    alone = codec_of(spaces.Dict(camera=image))
-    assert frame_of(alone, {"camera": image.high}).shape == (16, 16, 1)
-    with pytest.raises(UsageError, match=r"TransformObservation.*--config base"):
-        only_image(spaces.Dict(camera=image, speed=spaces.Box(0, 1)))
+def test_cameras_of_any_size_share_a_frame_and_come_back_whole():
+    space = spaces.Tuple(
+        [
+            spaces.Box(0, 1, (8, 12), np.uint8),
+            spaces.Dict(gear=spaces.Discrete(3, start=1), grid=spaces.Box(-1, 1, (2, 2))),
+            spaces.Box(0, 255, (10, 9, 3), np.uint8),
+        ],
+        seed=0,
+    )
+    codec, value = codec_of(space), space.sample()
+    seen = codec.encode_one(codec.split(value))
+    assert seen["vector"].tolist() == [*value[1]["grid"].ravel(), value[1]["gear"] - 1]
+    assert seen["frame"].shape == (10, 12, 4)
+    assert (seen["frame"][:8, :, 0] == 255 * value[0]).all()
+    assert (seen["frame"][:, :9, 1:] == value[2]).all()
+    np.testing.assert_equal(codec.decode(seen), value)
+
+
+def test_beside_a_camera_a_bounded_depth_map_is_one_too():
+    eye, depth = spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Box(0.1, 9, (16, 16))
+    layout = codec_of(spaces.Dict(eye=eye, depth=depth)).layout
+    assert (layout.shape, layout.mixed) == ((16, 16, 4), False)
+    with pytest.raises(UsageError, match="need images"):
+        codec_of(spaces.Dict(a=spaces.Box(0, 1, (3, 3)), b=spaces.Discrete(2)))
 
 
 def test_the_atari_protocol_against_the_bare_emulator():

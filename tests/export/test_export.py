@@ -50,6 +50,13 @@ MIXED = spaces.Dict(
         ("count", spaces.Box(0, 40, (1,), int)),
     ]
 )
+ROBOT = spaces.Dict(
+    [
+        ("wrist", spaces.Box(0, 1, (8, 9), np.uint8)),
+        ("angles", spaces.Box(-2, 2, (2,))),
+        ("head", spaces.Box(0, 255, (12, 8, 3), np.uint8)),
+    ]
+)
 
 
 def plant():
@@ -75,6 +82,14 @@ CASES = {
         Codecs.of(NESTED, spaces.Box(-1, 1, (2,))),
     ),
     "controller": lambda: (Controller(4, 8), plant()),
+    "cameras and sensors, with a mask": lambda: (
+        ConvolutionalPolicy(convolutions=((4, 3, 2),), width=8),
+        Codecs.of(ROBOT, MIXED, Images(9), mask_beside=True),
+    ),
+    "squashed, with cameras and sensors": lambda: (
+        SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 2),)),
+        Codecs.of(ROBOT, spaces.Box(-1, 1, (2,)), Images(9)),
+    ),
     "images": lambda: (
         ConvolutionalPolicy(convolutions=((4, 3, 2), (4, 3, 1)), width=8),
         Codecs.of(

@@ -85,11 +85,20 @@ def test_trust_on_paper():
     assert nothing.of(nothing.novelty(jnp.ones(1))) == 0
     # The critics err by 2 about a shared 7, and the model by 1. The last step does not count.
     critic, model = real + jnp.float32([4, 7, 10, 99]), real + jnp.float32([1, -1, 1, 99])
-    trust = nothing.measured(real, model, critic, jnp.full(4, 2), jnp.arange(4) < 3)
+    trust = nothing.measured(
+        real, jnp.stack([model, model]), critic, jnp.full(4, 2), jnp.arange(4) < 3
+    )
     skill = 1 - (1 / 2) ** 2  # A constant would err by 2.
     assert trust.of(trust.novelty(jnp.float32([2, 6]))).tolist() == pytest.approx(
         [skill * 4 / (4 + 1 / 4), skill * 4 / (4 + 5 / 4)]
     )
+
+
+def test_a_model_is_not_blamed_for_real_chance():
+    real, *draws = np.random.default_rng(0).choice([-1.0, 1.0], (3, 20_000))
+    trust = Trust(*jnp.zeros(5)).measured(real, np.array(draws), 0 * real, 0 * real, real != 0)
+    # A fair coin's score is 1 - 1/2, and any one number errs by 1.
+    assert trust.model_error / trust.critic_error == pytest.approx(0.5, abs=0.02)
 
 
 def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut():

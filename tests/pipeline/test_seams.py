@@ -39,7 +39,7 @@ class Summing(Policy):
         return jnp.zeros((len(history.actions), 1))
 
     def act(self, carry, observation, noise):
-        carry += observation["vector"] + observation["observations/eye"].max((1, 2)) / 10
+        carry += observation["vector"] + observation["frame"].max((1, 2)) / 10
         return carry, Decision(carry)
 
 
@@ -133,11 +133,3 @@ def test_a_run_opens_from_the_spaces_of_its_episodes(tmp_path, monkeypatch):
     assert simple_rl.load_policy(tmp_path / "run")(np.zeros(4)) in (0, 1)
     with pytest.raises(simple_rl.UsageError, match="no env is named"):
         train_tiny(tmp_path / "other", *offline, "SimPLe.initial_episodes='log.npz'")
-
-
-def test_a_mixed_tree_is_refused_while_no_model_reads_one(tmp_path):
-    class Mixed(probes.Coin):
-        observation_space = spaces.Tuple([probes.Coin.observation_space, spaces.Discrete(2)])
-
-    with pytest.raises(simple_rl.UsageError, match="must be the whole observation"):
-        simple_rl.train([], tmp_path / "run", env=Mixed)

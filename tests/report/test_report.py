@@ -44,7 +44,7 @@ def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
             if t + horizon < len(x) and all(held[n : n + horizon])
         ]
         expected += [np.sqrt(np.mean(np.square(changes)))] if changes else []
-    _, baseline = analysis.error_by_horizon(TrainedWorld(finished_run))
+    _, baseline = analysis.error_by_horizon(TrainedWorld(finished_run))["numbers"]
     assert 1 < len(expected) <= 8
     assert baseline.tolist() == pytest.approx(expected, rel=1e-4)
 

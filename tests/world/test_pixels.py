@@ -93,7 +93,7 @@ def test_wear_fades_what_moves_and_leaves_the_backdrop():
     frames = np.full((200, 2, 11, 13, 1), 50, np.uint8)
     frames[:, :, 5, 5] = 150
     backdrop = Backdrop(np.full((11, 13, 1), 50.0), np.array(100.0))
-    result = worn(History(frames, None), backdrop, jax.random.split(key_at(0), 200)).observations
+    result = worn(frames, backdrop, 0.8, jax.random.split(key_at(0), 200))
     ball = np.asarray(result[:, :, 5, 5])
     assert 50 < ball.min() < 90
     assert 0.15 < (ball == 150).mean() < 0.4  # A quarter of the examples stay clean.

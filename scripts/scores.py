@@ -48,6 +48,7 @@ CASES = {
     "memory-pendulum": Case(-250, "memory", "scripts/hidden.py:pendulum", (HALF,)),
     "memory-cartpole": Case(475, "memory", "scripts/hidden.py:cartpole", (WHOLE,)),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
+    "general-offline": Case(-180, "general", "Pendulum-v1", (OFFLINE,), data=(5000, None)),
     "serialized": Case(195, "cartpole_serialized"),
     "serialized-fresh-policy": Case(
         195, "cartpole_serialized", bindings=("SimPLe.policy_from_model=False",)

@@ -20,6 +20,7 @@ from simple_rl.process.machine import check_memory
 EARLY_ROWS = 2000
 MOST_MEASURED = 200_000  # Steps of a log, from which its statistics are taken.
 LONGEST_BLOCK = 400
+RARE_WORTH = 10  # A rare reward tells as much as so many steps of a dense one.
 USUAL_LENGTH = 500  # Episodes that terminate, under no time limit, may well grow this long.
 
 
@@ -47,6 +48,7 @@ class Summary(NamedTuple):
     low: NDArray[np.float64]
     high: NDArray[np.float64]
     resting: Any = 0.0  # The share of the values that are exactly the median.
+    graded: Any = True  # Whether it takes more values than a flag or a switch does.
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Summary":
@@ -63,14 +65,8 @@ class Summary(NamedTuple):
         deviation = np.where(low < high, values.std(0, where=known), 0)
         sample = values[:: len(values) // 1000 + 1]
         resting = (sample == np.median(sample, 0)).mean(0) if len(sample) else 0.0
-        return cls(values.mean(0, where=known), deviation, low, high, resting)
-
-    def calmed(self) -> "Summary":
-        """An entry that mostly rests, such as a contact's force, counts by its range. By its small
-        deviation, its rare moves would drown all the other entries.
-        """
-        spikes = 2 * (self.high - self.low) * self.resting**2
-        return self._replace(deviation=self.deviation + spikes)
+        graded = np.count_nonzero(np.diff(np.sort(sample, 0), axis=0), axis=0) > 2
+        return cls(values.mean(0, where=known), deviation, low, high, resting, graded)
 
 
 class Statistics(NamedTuple):
@@ -84,7 +80,19 @@ class Statistics(NamedTuple):
     actions: Summary | None = None
 
     def calmed(self) -> "Statistics":
-        return self._replace(observations=self.observations.calmed(), changes=self.changes.calmed())
+        """An entry that mostly rests counts by its range: by its small deviation, its rare moves
+        would drown the others. Those that also flicker, as contact forces do, tell little of what
+        comes next, so however many they are, they share the weight of one.
+        """
+        seen = self.observations
+        flicker = np.minimum(self.changes.deviation / np.maximum(seen.deviation, 1e-30), 1)
+        crowd = (seen.resting * flicker) ** 2 * seen.graded
+
+        def calm(x: Summary) -> Summary:
+            spikes = (2 + crowd * crowd.sum()) * (x.high - x.low) * x.resting**2
+            return x._replace(deviation=x.deviation + spikes)
+
+        return self._replace(observations=calm(seen), changes=calm(self.changes))
 
 
 # An episode to copies of stretches of it, each with the step at which it begins.
@@ -224,6 +232,7 @@ class Replay:
             steps=self._pool(is_step, evenly=True),
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
+            evidence=_floats(_evidence(rewards, has_endings)),
             has_endings=has_endings,
             reward_range=_floats([rewards.min(initial=0), rewards.max(initial=0)]),
             episode_length=_floats(length),
@@ -288,6 +297,13 @@ class Replay:
             *np.array([share, 0 if evenly else self._recency], np.float32),
         )
         return Pool(*pool)
+
+
+def _evidence(rewards: NDArray[Any], has_endings: bool) -> float:
+    """Where most steps pay alike, only the others count, unless an ending makes each one matter."""
+    usual = np.median(rewards) if len(rewards) else 0
+    telling = len(rewards) if has_endings and usual else np.count_nonzero(rewards != usual)
+    return float(min(RARE_WORTH * telling, len(rewards)))
 
 
 def filled(values: NDArray[Any]) -> NDArray[Any]:

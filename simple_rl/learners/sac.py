@@ -38,7 +38,8 @@ CRITIC_UPDATES = 2  # In an iteration, for one of the actor.
 TARGET_RATE = 0.04
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
-CURIOSITY_HALF_LIFE = 1000  # Real steps.
+WONDER_HALF_LIFE = 1000  # Real steps.
+WONDERING_ENTROPY = 0.5  # Of each real entry, while nothing is known.
 OFFLINE_ITERATIONS = 1000  # In each epoch.
 APPRAISED_STEPS, APPRAISAL_PERIOD = 128, 500
 
@@ -117,7 +118,7 @@ class SAC(Algorithm):
         (policy, memory), real, world = agent, experience.real, experience.world
         memory = _with_backdrop(memory, policy)
         trust_key, actor_key, rows_key, target_key = jax.random.split(clock.key, 4)
-        wanted, ranges = self._entropies(policy.layout)
+        wanted, ranges = self._entropies(policy.layout, _wonder(real))
         scales, temperatures = Scales.of(real, self.discount), jnp.exp(memory.log_temperatures)
         values = SoftValues(policy, memory.critics, scales, temperatures, wanted)
         if world:
@@ -190,12 +191,8 @@ class SAC(Algorithm):
         return -value, Acted(entropies, report, dreamed)
 
     def _curiosity(self, real: Buffer) -> Float[Array, ""]:
-        """It fades as steps come in, once the data shows that anything matters. Offline it is 0."""
-        own_steps = real.steps.size - real.steps.initial_size
-        fading = jnp.where(real.has_signal, 0.5 ** (own_steps / CURIOSITY_HALF_LIFE), 1)
-        return TYPICAL_REWARD * (
-            self.curiosity * fading * (own_steps > 0) - self.penalty * real.has_signal
-        )
+        """Offline there is only the penalty."""
+        return TYPICAL_REWARD * (self.curiosity * _wonder(real) - self.penalty * real.has_signal)
 
     def _train_critics(
         self, memory: Memory, lessons: list[Lessons], scales: Scales, clock: Clock
@@ -215,11 +212,18 @@ class SAC(Algorithm):
         memory = memory._replace(critics=critics, critic_optimizer=optimizer, targets=targets)
         return memory, {f"critic_{name}": value for name, value in report.items()}
 
-    def _entropies(self, layout: Layout) -> tuple[Any, Any]:
+    def _entropies(self, layout: Layout, wonder: Float[Array, ""]) -> tuple[Any, Any]:
         """Those wanted of the real and of the discrete entries, and the size of a large miss."""
         most = float(np.log(layout.classes).sum())
-        wanted = np.float32([self.entropy * layout.reals, self.class_entropy * most])  # type: ignore[arg-type]
+        each = self.entropy + wonder * max(WONDERING_ENTROPY - self.entropy, 0)
+        wanted = jnp.array([each * layout.reals, self.class_entropy * most], jnp.float32)
         return wanted, np.float32([layout.reals or 1, most or 1])  # type: ignore[arg-type]
+
+
+def _wonder(real: Buffer) -> Float[Array, ""]:
+    """How much is still to be explored: from 1, it falls as the steps show what pays."""
+    online = real.steps.size > real.steps.initial_size
+    return online * 0.5 ** (real.evidence / WONDER_HALF_LIFE)
 
 
 def _appraised(memory: Memory, values: SoftValues, world: Simulator, clock: Clock) -> Memory:

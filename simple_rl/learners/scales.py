@@ -12,6 +12,9 @@ HORIZONS_IN_AN_EPISODE = 5
 LOWEST_DISCOUNT = 0.95
 # A short horizon is learned sooner. But where an episode can end, the whole rest of it is at stake.
 HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS = 0.98, 0.995
+# Where an episode can end, a value that is too high hides the way to that end. But the usual 1,
+# the lesser critic, makes every move look worse than standing still.
+PESSIMISM_WITH_ENDINGS = 0.2
 
 
 class Scales(NamedTuple):
@@ -29,6 +32,5 @@ class Scales(NamedTuple):
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale
         low, high = reward * buffer.reward_range / (1 - chosen)
-        # Where an episode can end, a value that is too high hides the way to that end.
-        pessimism = buffer.has_endings.astype(jnp.float32)
+        pessimism = jnp.float32(PESSIMISM_WITH_ENDINGS) * buffer.has_endings
         return cls(reward, chosen, pessimism, jnp.minimum(low, 0) - 1, jnp.maximum(high, 0) + 1)

@@ -35,7 +35,7 @@ class Ensemble(ModelSettings):
     history: Depth = 1
     noise: Weight = 1.0  # The share of the predicted noise that dreams sample.
     margin: Weight = MARGIN  # Dreams stay in the data's range, widened by this share on each side.
-    calm: bool = False  # Scales entries that mostly rest by their range: see `Summary.calmed`.
+    calm: bool = False  # Scales entries that mostly rest by their range: see `Statistics.calmed`.
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "EnsembleModel":
         observation, stack = layouts.observation, (self.members,)

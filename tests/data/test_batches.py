@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 from simple_rl import UsageError
-from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.data.replay import HeldOut, Replay, Statistics, Summary
 from simple_rl.envs.codec import Codecs
 from tests.support import episode, replay_of
 
@@ -122,3 +122,31 @@ def test_pieces_of_interleaved_streams_join_into_their_episodes():
     assert (table.rewards[rows] == seen + 1).all()
     assert (table.age[rows] == seen % 100).all()
     assert (table.remaining[rows] + seen % 100 == np.array([0, 5, 4, 1])[seen // 100]).all()
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminated", "evidence"),
+    [
+        (np.arange(100), False, 100),
+        (np.arange(100) < 3, False, 30),
+        (np.full(100, -1), False, 0),
+        (np.full(100, -1), True, 100),  # Then each step's cost tells how far the end is.
+        (np.zeros(100), True, 0),
+    ],
+)
+def test_only_steps_that_tell_what_pays_are_evidence(rewards, terminated, evidence):
+    recorded = episode(np.arange(101), rewards=rewards, terminated=terminated)
+    assert replay_of(CODECS, [recorded]).buffer().evidence == evidence
+
+
+def test_a_crowd_of_spikes_is_calmed_but_not_flags_or_slow_readings():
+    generator, steps = np.random.default_rng(0), np.arange(800)[:, None]
+    rare = generator.random((800, 60)) < 0.1
+    spikes, flags = rare[:, :30] * generator.random((800, 30)), rare[:, 30:]
+    slow = np.maximum(np.sin(steps / 50) - 0.8, 0) / 0.2
+    values = np.hstack([generator.normal(size=(800, 1)), slow, flags, spikes])
+    seen, changes = Summary.of(values), Summary.of(np.diff(values, axis=0))
+    scales = Statistics(seen, changes, seen).calmed().observations.deviation
+    assert scales[0] == pytest.approx(1, abs=0.1)
+    assert ((scales[1:32] > 1) & (scales[1:32] < 2.5)).all()
+    assert (scales[32:] > 10).all()

@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +52,17 @@ def test_the_entropies_are_those_of_the_distribution():
     assert decision.details.chances[0].tolist() == pytest.approx(
         [1 / 2] * 2 + [1 / 3] * 3, abs=0.01
     )
+
+
+def test_a_class_that_it_has_given_up_is_still_tried_but_never_the_likeliest():
+    codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
+    sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
+    past = History(jnp.zeros((20_000, 1, 1)), jnp.zeros((20_000, 0, 1)))
+    shares = [
+        sure.decide(past, Noise.draw(sure.layout, key_at(0), 20_000, Sampling(x))).action.mean()
+        for x in (1, 0)
+    ]
+    assert shares == [pytest.approx(0.1 / 1.2, abs=0.005), 0]
 
 
 def test_the_mean_over_classes_is_that_of_all_their_combinations():
@@ -138,7 +150,7 @@ def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
     replay.extend([episode(np.zeros(201, int), rewards=np.full(200, 5), terminated=terminated)])
     scales = Scales.of(replay.buffer(), None)
     assert (scales.discount, scales.reward, scales.pessimism) == pytest.approx(
-        (discount, 0.02, float(terminated))
+        (discount, 0.02, 0.2 * terminated)
     )
 
 

@@ -6,7 +6,7 @@ QUICK_TESTS := tests/config tests/data tests/storage tests/process tests/network
 	tests/training/test_trainer.py tests/released/test_surface.py::test_nothing_public_has_gone_or_changed \
 	tests/pipeline/test_resume.py::test_an_extended_run_equals_one_that_asked_for_more
 
-.PHONY: run install test check lint test-slurm test-ray soak scores suite suite-quick plants verdicts streams bench bench-quick overheads speed
+.PHONY: run install test check lint test-slurm test-ray soak scores suite suite-quick plants verdicts streams bench bench-quick pace overheads speed
 
 run: install
 	$(BIN)/simple-rl train --config cartpole
@@ -62,6 +62,9 @@ bench: install .venv-peers/installed
 
 bench-quick: install .venv-peers/installed
 	$(BIN)/python -m scripts.race --timed 2 --seeds 2 --our-seeds 2
+
+pace: install .venv-peers/installed
+	$(BIN)/python -m scripts.pace $(ARGUMENTS)
 
 overheads: install
 	$(BIN)/python -m scripts.overheads

@@ -10,11 +10,13 @@ import functools
 import json
 import multiprocessing
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import click
+import gymnasium
 import numpy as np
 
 CONTROL = (
@@ -35,7 +37,10 @@ TASKS = {
     **{name: Task(f"dm_control/{name}-v0", 25_000, 2) for name in CONTROL},
     **{name: Task(f"{name}-v5", 50_000) for name in ("Hopper", "Walker2d", "HalfCheetah", "Ant")},
     "LunarLander": Task("LunarLander-v3", 50_000),
+    "FetchReach": Task("gymnasium_robotics:FetchReach-v4", 10_000),
 }
+# gymnasium-robotics 1.4 fails with our MuJoCo. To run this by name, install it with mujoco==3.3.7.
+GOALS = "FetchReach"
 
 
 class Job(NamedTuple):
@@ -66,11 +71,24 @@ def result(folder: Path, bindings: tuple[str, ...], job: Job) -> dict:
         simple_rl.train((), job.run(folder), job.seed, lines, task.env, steps=job.steps)
         rows = status.read_metrics(directory.RunDirectory(job.run(folder)))
         found = {
-            "score": evaluate(job.run(folder), 10, job.seed)["mean_return"],
+            "score": goals_reached(task.env, simple_rl.load_policy(job.run(folder)))
+            if job.name == GOALS
+            else evaluate(job.run(folder), 10, job.seed)["mean_return"],
             "curve": list(series(rows, "collect", "return", "real_steps").items()),
         }
         files.write_atomically(record, json.dumps(found).encode())
     return json.loads(record.read_text())
+
+
+def goals_reached(name: str, policy: Callable) -> int:
+    """Of 100 episodes, those that end at their goal."""
+    env, count = gymnasium.make(name), 0
+    for seed in range(10**6, 10**6 + 100):
+        (observation, info), over = env.reset(seed=seed), False
+        while not over:
+            observation, _, _, over, info = env.step(policy(observation))
+        count += int(info["is_success"])
+    return count
 
 
 def published(paths: tuple[Path, ...]) -> dict[tuple[str, str, int], float]:
@@ -121,7 +139,8 @@ def plot(results: dict[Job, dict], others: dict[tuple[str, str, int], float], pa
             color, label = (plots.DREAMED, "general") if job.model else (plots.BASELINE, "no model")
             axis, curve = axes[job.name], np.reshape(found["curve"], (-1, 2)).T
             axis.plot(*curve, color=color, linewidth=0.7, label=label)
-            axis.plot(job.steps, found["score"], "D", color=color)
+            if job.name != GOALS:  # Its score is no return.
+                axis.plot(job.steps, found["score"], "D", color=color)
             for peer, color in zip(PEERS, plots.GROUPS, strict=False):
                 if score := others.get((job.name, peer, job.steps * TASKS[job.name].repeat)):
                     axis.plot(job.steps, score, "_", color=color, markersize=16, label=peer)
@@ -136,16 +155,16 @@ def plot(results: dict[Job, dict], others: dict[tuple[str, str, int], float], pa
 @click.argument("names", nargs=-1, type=click.Choice(list(TASKS)))
 @click.option("--quick", is_flag=True, help="Four tasks, half the steps, one seed, with the model.")
 @click.option("--seed", "seeds", type=int, multiple=True)
-@click.option("--only-with-model", is_flag=True)
+@click.option("--alone", type=int, default=3, help="So many of the seeds also run with no model.")
 @click.option("--set", "bindings", multiple=True, help="Give each trial its own --folder.")
 @click.option("--published", "paths", type=Path, multiple=True, help="task,method,env_steps,mean")
 @click.option("--folder", type=Path, default="runs/suite", show_default=True)
-def main(names, quick, seeds, only_with_model, bindings, paths, folder) -> None:
+def main(names, quick, seeds, alone, bindings, paths, folder) -> None:
     jobs = [
         Job(name, TASKS[name].steps // (1 + quick), seed, model)
-        for seed in seeds or ([100] if quick else range(3))
-        for model in ([True] if quick or only_with_model else [True, False])
-        for name in names or (QUICK if quick else TASKS)
+        for place, seed in enumerate(seeds or ([100] if quick else range(3)))
+        for model in ([True] if quick or place >= alone else [True, False])
+        for name in names or (QUICK if quick else [x for x in TASKS if x != GOALS])
     ]
     context, ours = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
     cores = context.Queue()

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -46,7 +47,8 @@ class TrainPolicy(Mode):
         return Slices(self._iteration(), self.name, seeds.derive(self.settings.seed, self.name))
 
     def _replays(self) -> int:
-        return self.settings.learner.replays(self.run.new_steps, self.run.earlier_steps) or 0
+        wanted = self.settings.learner.replays(self.run.new_steps, self.run.earlier_steps)
+        return math.ceil((wanted or 0) * self.run.effort)
 
     def _final_rate(self, epoch: int) -> float:
         learner = self.settings.learner

@@ -1,6 +1,7 @@
 """What the modes of an epoch have in common."""
 
 import abc
+import math
 import sys
 from collections import Counter
 from collections.abc import Generator
@@ -47,6 +48,12 @@ class Run:
         """The real steps of the current epoch. The budget may cut the last one short."""
         left = (self.settings.steps or sys.maxsize) - self.earlier_steps
         return max(min(self.settings.real_steps_per_epoch, left), 0)
+
+    @property
+    def effort(self) -> float:
+        """The share of its updates that a new step gets: one among many changes less."""
+        taper = self.settings.taper
+        return math.sqrt(taper / max(self.earlier_steps, taper)) if taper else 1.0
 
     def ingest(self, epoch: int) -> None:
         """Brings the stored episodes up to the end of `epoch` into the replay and the buffer."""

@@ -39,10 +39,10 @@ class TrainModel(Mode):
         return model_loop(self.settings)
 
     def steps(self, epoch: int) -> int:
-        settings, trainer = self.settings, self.settings.trainer
+        run, settings, trainer = self.run, self.settings, self.settings.trainer
         if not settings.dreams_in(epoch):
             return 0
-        scaled = math.ceil((trainer.steps_per_real_step or 0) * self.run.new_steps)
+        scaled = math.ceil((trainer.steps_per_real_step or 0) * run.new_steps * run.effort)
         if epoch == settings.model_free_epochs:
             return trainer.first_steps
         return scaled or trainer.steps

@@ -91,6 +91,7 @@ class SimPLe:
     n_epochs: Annotated[int, Range(1, 1_000_000)] = 10
     real_steps_per_epoch: Count = 1000
     steps: Size | None = None  # The budget of real steps, which then decides `n_epochs`.
+    taper: Size | None = None  # Past so many real steps, each new one gets fewer updates.
     continue_episodes: bool = False
     real_streams: Depth = 1
     real_workers: Depth | None = None

@@ -178,7 +178,7 @@ def logged(scale):
         flat = np.array([MIXED.layouts.action.uniform(generator) for _ in range(50)])
         arrays = {"observations": np.full(51, state), "rewards": scale * paid(state, flat)}
         arrays |= {"actions/0": flat[:, :1], "actions/1": flat[:, 1:].astype(int)}
-        replay.extend([Episode(arrays, False, True)])
+        replay.extend([Episode(arrays, False, True)], initial=True)
     return replay.buffer()
 
 
@@ -211,6 +211,6 @@ def learned(buffer, model):
 def test_it_finds_the_best_actions_whatever_the_units_or_the_model(scale, factor, trust):
     actions, report = learned(logged(scale), factor and Known(jnp.float32(factor)))
     np.testing.assert_allclose(actions, [[-0.5, 0, 2], [0.5, 1, 2]], atol=0.15)
-    assert 2 < report["value"] / scale < 3.1  # The best is 1.5 a step, and it still explores.
+    assert 2 < report["value"] / scale < 3.1  # The best is 1.5 a step, less some for entropy.
     assert report["entropy"] == pytest.approx(-1 + 0.4 * np.log(6), abs=0.25)
     assert "trust" not in report if trust is None else trust[0] <= report["trust"] <= trust[1]

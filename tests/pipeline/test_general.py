@@ -94,6 +94,14 @@ def test_a_budget_is_spent_exactly_and_a_larger_one_extends_the_run(tmp_path):
     assert watched(tmp_path, "SimPLe.n_epochs=7", config=())[0]["real_steps"] == 91
 
 
+def test_later_steps_get_fewer_updates(tmp_path):
+    rates = "SAC.iterations=0.2", "world_model/Trainer.steps_per_real_step=0.5"
+    train(tmp_path, *rates, "SimPLe.taper=20", "Eval.episodes=0", steps=100)
+    # By the root of 20 over the steps before: 1, 0.71, 0.58 and 0.5.
+    assert [row["steps"] for row in rows(tmp_path, "world_model")][1:] == [10, 8, 6, 5]
+    assert [row["steps"] for row in rows(tmp_path, "policy")][1:] == [12, 9, 7, 6]
+
+
 def test_an_episode_goes_on_across_epochs(tmp_path):
     status, lengths = watched(tmp_path, steps=120)
     assert (lengths, status["repeated_steps"]) == ([50, 50, 20], 0)

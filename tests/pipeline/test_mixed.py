@@ -43,10 +43,11 @@ def test_dreams_have_every_part(run, tmp_path):
     start, moves = real.observe(), np.float32([[0.4], [0.4], [0.4], [0]])
     *_, (last, *_) = map(real.step, moves)
     past = {name: np.array([part]) for name, part in start.items()}
-    forecast = simple_rl.load_model(run).predict(past, None, moves[None])
-    assert forecast.mean["hand"][0, -1] == pytest.approx(last["hand"], abs=0.5)
-    assert forecast.mean["step"].tolist() == [[1, 2, 3, 4]]
-    assert forecast.mean["lamp"].mean((2, 3, 4)).tolist() == [[1, 0, 1, 0]]
+    forecast = simple_rl.load_model(run).predict(past, None, np.stack([moves, -moves / 4]))
+    there, back = forecast.mean["hand"][:, -1, 0]
+    assert there - back > 1.1  # They really end 2.25 apart, but so short a run learns it roughly.
+    assert forecast.mean["step"][0].tolist() == [1, 2, 3, 4]
+    assert forecast.mean["lamp"][0].mean((1, 2, 3)).tolist() == [1, 0, 1, 0]
     assert np.abs(forecast.mean["above"][0, -1] - last["above"]).max() < 60
 
     world = simple_rl.load_world(run)

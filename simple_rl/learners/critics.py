@@ -14,6 +14,9 @@ from simple_rl.policies.policy import Decision
 from simple_rl.policies.squashed import Frames
 from simple_rl.policies.vision import ConvolutionalTower
 
+# Classes differ by far less than states do. At full size, the optimiser's jitter would rank them.
+CLASS_SCALE = 0.1
+
 Pair = Float[Array, "2 batch"]
 
 
@@ -60,9 +63,10 @@ class Critics(eqx.Module):
         self, inputs: Float[Array, "batch inputs"], action: Float[Array, "batch action"]
     ) -> Float[Array, "2 batch outputs"]:
         x = jnp.concatenate([inputs, action[:, : self.layout.reals]], axis=-1)
-        return jnp.stack(
+        outputs = jnp.stack(
             [head(body(x)) for body, head in zip(self.bodies, self.heads, strict=True)]
         )
+        return outputs * jnp.array([1.0] + [CLASS_SCALE] * sum(self.layout.classes))
 
     def _taken(
         self, outputs: Float[Array, "2 batch outputs"], action: Float[Array, "batch action"]

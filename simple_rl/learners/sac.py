@@ -25,7 +25,7 @@ from simple_rl.envs.layouts import Layout, Layouts
 from simple_rl.learners.critics import Critics
 from simple_rl.learners.learner import Agent, Algorithm, Experience
 from simple_rl.learners.rollouts import where
-from simple_rl.learners.scales import TYPICAL_REWARD, Scales
+from simple_rl.learners.scales import STEPS_FOR_CLASSES, TYPICAL_REWARD, Scales
 from simple_rl.learners.soft_values import Dreamed, Lessons, SoftValues, Starts
 from simple_rl.learners.trust import Trust
 from simple_rl.policies.squashed import SquashedActor
@@ -73,14 +73,12 @@ class SAC(Algorithm):
     width: Width = 128  # Of the critics.
     depth: Depth = 2
     discount: Annotated[float, Range(0, 0.9999)] | None = None  # None fits the episodes' length.
-    steps: Depth = 1  # Of real rewards in a target.
+    steps: Depth | None = None  # Of real rewards in a target. None fits the action space.
     entropy: float = -0.3  # Wanted of each real entry. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete entries, as a share of the most.
     dreams: Size = 32
     horizon: Depth = 3
-    persistence: Share = (
-        0.95  # The chance that a wholly trusted dream goes on in the next iteration.
-    )
+    persistence: Share = 0.95  # The chance that a trusted dream goes on in the next iteration.
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
     penalty: Weight = 0.3  # A cost in the same units, which stays.
     final_rate: Share = 0.3  # Within each epoch the actor's rate falls to this share of itself.
@@ -119,7 +117,8 @@ class SAC(Algorithm):
         memory = _with_backdrop(memory, policy)
         trust_key, actor_key, rows_key, target_key = jax.random.split(clock.key, 4)
         wanted, ranges = self._entropies(policy.layout, _wonder(real))
-        scales, temperatures = Scales.of(real, self.discount), jnp.exp(memory.log_temperatures)
+        classes, temperatures = bool(policy.layout.classes), jnp.exp(memory.log_temperatures)
+        scales = Scales.of(real, self.discount, classes)
         values = SoftValues(policy, memory.critics, scales, temperatures, wanted)
         if world:
             memory = _appraised(memory, values, world, clock._replace(key=trust_key))
@@ -145,7 +144,8 @@ class SAC(Algorithm):
         rows = real.steps.draw(rows_key, CRITIC_UPDATES * self.batch_size)
         slow = dataclasses.replace(policy, eyes=memory.targets.eyes)
         later = dataclasses.replace(values, policy=slow, critics=memory.targets)
-        lessons = [later.real(real.table, rows, self.steps, target_key)]
+        steps = self.steps or (STEPS_FOR_CLASSES if classes else 1)
+        lessons = [later.real(real.table, rows, steps, target_key)]
         if dreamed:
             lessons.append(dreamed.lessons)
             memory = memory._replace(dreams=dreamed.ends, beliefs=self.persistence * dreamed.belief)

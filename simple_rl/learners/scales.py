@@ -15,6 +15,9 @@ HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS = 0.98, 0.995
 # Where an episode can end, a value that is too high hides the way to that end. But the usual 1,
 # the lesser critic, makes every move look worse than standing still.
 PESSIMISM_WITH_ENDINGS = 0.2
+# A choice among classes finds the critics' every error at once, and each step of a horizon adds it
+# to the value again. So it gets a shorter horizon, more doubt, and more real rewards in a target.
+HIGHEST_FOR_CLASSES, PESSIMISM_FOR_CLASSES, STEPS_FOR_CLASSES = 0.99, 0.6, 3
 
 
 class Scales(NamedTuple):
@@ -25,12 +28,14 @@ class Scales(NamedTuple):
     high: Float[Array, ""]
 
     @classmethod
-    def of(cls, buffer: Buffer, discount: float | None) -> Self:
+    def of(cls, buffer: Buffer, discount: float | None, classes: bool = False) -> Self:
+        longest = HIGHEST_FOR_CLASSES if classes else HIGHEST_WITH_ENDINGS
+        doubt = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
-        highest = jnp.where(buffer.has_endings, HIGHEST_WITH_ENDINGS, HIGHEST_DISCOUNT)
+        highest = jnp.where(buffer.has_endings, longest, HIGHEST_DISCOUNT)
         fitting = jnp.clip(fitting, LOWEST_DISCOUNT, highest)
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale
         low, high = reward * buffer.reward_range / (1 - chosen)
-        pessimism = jnp.float32(PESSIMISM_WITH_ENDINGS) * buffer.has_endings
+        pessimism = jnp.float32(doubt) * buffer.has_endings
         return cls(reward, chosen, pessimism, jnp.minimum(low, 0) - 1, jnp.maximum(high, 0) + 1)

@@ -1,8 +1,8 @@
 """A policy acting in a real env, one step at a time."""
 
 import functools
-from collections.abc import Callable
-from itertools import repeat
+from collections.abc import Callable, Iterator
+from itertools import islice, repeat
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from simple_rl.envs.playing import Choose, Earlier, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
 from simple_rl.training import devices
+
+LULL = 100  # Steps.
 
 
 def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., Choose]:
@@ -34,6 +36,9 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callabl
             else map(draw, repeat(generator))
         )
 
+        if longest_hold > 1 and policy.layout.classes:
+            noises = _with_lulls(noises, generator)
+
         def choose(observation: Observations, instead: Any = None) -> NDArray[Any]:
             nonlocal carry
             noise = next(noises) if instead is None else next(noises)._replace(instead=instead)
@@ -47,6 +52,15 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callabl
         return choose
 
     return episode
+
+
+def _with_lulls(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
+    """For half of the time, classes are the likeliest. Some rewards come only to a long run of
+    the right ones, which constant straying would never let happen.
+    """
+    while True:
+        heat = np.float32(generator.random() < 0.5)
+        yield from (x._replace(gumbel=heat * x.gumbel) for x in islice(noises, LULL))
 
 
 @functools.lru_cache(16)

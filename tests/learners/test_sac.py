@@ -20,6 +20,7 @@ from simple_rl.learners.sac import SAC
 from simple_rl.learners.scales import Scales
 from simple_rl.learners.soft_values import SoftValues
 from simple_rl.learners.trust import Trust, trusted_returns
+from simple_rl.policies.acting import player
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.training.devices import key_at
@@ -63,6 +64,15 @@ def test_a_class_that_it_has_given_up_is_still_tried_but_never_the_likeliest():
         for x in (1, 0)
     ]
     assert shares == [pytest.approx(0.1 / 1.2, abs=0.005), 0]
+
+
+def test_exploring_leaves_long_runs_of_the_likeliest_class():
+    codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
+    leaning = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([0.5, 0]))
+    choose = player(leaning, Sampling(), longest_hold=8)(seed=0)
+    strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(4000)], (40, 100)).mean(1)
+    assert 12 <= (strays == 0).sum() <= 28
+    assert strays[strays > 0].mean() == pytest.approx(0.4, abs=0.06)
 
 
 def test_the_mean_over_classes_is_that_of_all_their_combinations():
@@ -151,6 +161,10 @@ def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
     scales = Scales.of(replay.buffer(), None)
     assert (scales.discount, scales.reward, scales.pessimism) == pytest.approx(
         (discount, 0.02, 0.2 * terminated)
+    )
+    scales = Scales.of(replay.buffer(), None, classes=True)
+    assert (scales.discount, scales.pessimism) == pytest.approx(
+        (min(discount, 0.99), 0.6 * terminated)
     )
 
 

@@ -15,6 +15,8 @@ def main() -> None:
         stop.own_process()
     from .commands import program
 
+    # As Python has it for stderr: a name that the terminal cannot show must not end the command.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("simple-rl: %(message)s"))
     log = logging.getLogger("simple_rl")

@@ -54,6 +54,14 @@ def test_status(finished_run):
     assert (result.returncode, len(result.stdout.splitlines())) == (2, 1)
 
 
+def test_a_folder_whose_name_is_not_text_is_shown_escaped(run, tmp_path):
+    odd, page = run.rename(tmp_path / os.fsdecode(b"caf\xe9")), tmp_path / "report.html"
+    strict = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
+    assert "caf\\udce9: finished" in cli("status", odd, env=strict).stdout
+    assert cli("report", odd, "--output", page, env=strict).returncode == 0
+    assert "caf" in page.read_text(encoding="utf-8")
+
+
 def test_evaluate_with_a_video(finished_run, tmp_path):
     arguments = "--episodes", 3, "--json", "--video", tmp_path / "film.gif"
     result = json.loads(cli("evaluate", finished_run / "policy.safetensors", *arguments).stdout)

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from simple_rl import Checkpoints
-from tests.support import PROBES, ROOT, rows
+from tests.support import GENERAL, PROBES, ROOT, cli, rows, train_tiny
 
 # One update of each kind, and then on from a checkpoint of the other count until it has learned.
 SCRIPT = f"""
@@ -35,14 +35,24 @@ train_tiny(other + "-on", *settings, "world_model/Trainer.steps=500", "Dreams.it
 """
 
 
-def start(count, own, other):
-    flags = {
+def with_devices(count):
+    return os.environ | {
         "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={count}",
         "JAX_PLATFORMS": "cpu",
     }
+
+
+def assert_same_weights(one, four):
+    ours, theirs = (Checkpoints(run / "checkpoints").newest().arrays for run in (one, four))
+    assert any("/mu/" in name for name in ours)
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=2e-5, err_msg=name)
+
+
+def start(count, own, other):
     command = [sys.executable, "-c", SCRIPT, str(count), own, other]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    process = subprocess.Popen(command, env=os.environ | flags, cwd=ROOT, **pipes)
+    process = subprocess.Popen(command, env=with_devices(count), cwd=ROOT, **pipes)
     assert process.stdout.readline()
     return process
 
@@ -52,12 +62,16 @@ def test_one_and_four_devices_agree_resume_each_other_and_learn(tmp_path):
     with start(1, one, four) as first, start(4, four, one) as second:
         pass  # Closing their input lets them go on.
     assert first.returncode == second.returncode == 0
-    ours, theirs = (Checkpoints(run / "checkpoints").newest().arrays for run in (one, four))
-    assert any("/mu/" in name for name in ours)
-    for name in ours:
-        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=2e-5, err_msg=name)
+    assert_same_weights(one, four)
     for mode in ("world_model", "policy"):
         np.testing.assert_allclose(*(rows(run, mode)[0]["loss"] for run in (one, four)), rtol=1e-4)
     for name in ("one-on", "four-on"):
         before, after = (row["return"] for row in rows(tmp_path / name, "eval"))
         assert before < -25 < -13 < after
+
+
+def test_general_agrees_on_one_and_four_devices(tmp_path):
+    one, four, short = tmp_path / "one", tmp_path / "four", "SimPLe.n_epochs=2"
+    train_tiny(one, short, config=[GENERAL])
+    cli("train", "--config", GENERAL, "--set", short, "--output-dir", four, env=with_devices(4))
+    assert_same_weights(one, four)

@@ -25,6 +25,7 @@ CONTROL = (
 )
 QUICK = ("walker-walk", "finger-spin", "HalfCheetah", "Walker2d")
 PEERS = ("DHMBPO", "BRO")
+SEEDS = 1, 2, 3  # 0 has informed the preset.
 
 
 class Task(NamedTuple):
@@ -162,7 +163,7 @@ def plot(results: dict[Job, dict], others: dict[tuple[str, str, int], float], pa
 def main(names, quick, seeds, alone, bindings, paths, folder) -> None:
     jobs = [
         Job(name, TASKS[name].steps // (1 + quick), seed, model)
-        for place, seed in enumerate(seeds or ([100] if quick else range(3)))
+        for place, seed in enumerate(seeds or ([100] if quick else SEEDS))
         for model in ([True] if quick or place >= alone else [True, False])
         for name in names or (QUICK if quick else [x for x in TASKS if x != GOALS])
     ]

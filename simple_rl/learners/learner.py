@@ -68,6 +68,10 @@ class Algorithm(abc.ABC):
         """
         return None
 
+    def explorer(self, agent: Agent) -> Any:
+        """The policy that collects. `agent.policy` is the one that is evaluated and exported."""
+        return agent.policy
+
     def first_networks(self, policy: Any, layouts: Layouts, generator: np.random.Generator) -> Any:
         """The first weights of networks of its own, such as critics. Called on the host."""
         return None

@@ -8,6 +8,7 @@ soft actor-critic.
 import dataclasses
 import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -41,10 +42,14 @@ EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations 
 WONDER_HALF_LIFE = 1000  # Real steps.
 WONDERING_ENTROPY = 0.5  # Of each real entry, while nothing is known.
 OFFLINE_ITERATIONS = 1000  # In each epoch.
+# The policy is the actor's moving average, over this share of the iterations so far. The actor
+# itself is always trying something that no real step has yet put to the test.
+AVERAGED_SHARE, MOST_AVERAGED = 0.05, 1500
 APPRAISED_STEPS, APPRAISAL_PERIOD = 128, 500
 
 
 class Memory(NamedTuple):
+    lead: SquashedActor  # The actor's weights, less the policy's.
     critics: Critics
     targets: Critics
     actor_optimizer: optax.OptState
@@ -87,6 +92,10 @@ class SAC(Algorithm):
         early = 1 + (EARLY_FACTOR - 1) * math.exp(-earlier_steps / EARLY_STEPS)
         return math.ceil(self.iterations * (new_steps * early or OFFLINE_ITERATIONS))
 
+    def explorer(self, agent: Agent) -> SquashedActor:
+        actor: SquashedActor = jax.tree.map(operator.add, agent.policy, agent.memory.lead)
+        return actor
+
     def first_networks(
         self, policy: SquashedActor, layouts: Layouts, generator: np.random.Generator
     ) -> Critics:
@@ -99,6 +108,7 @@ class SAC(Algorithm):
         nothing = layout.make(lambda shape, kind: jnp.zeros((self.dreams, *shape), kind))
         history = History.first(nothing, policy.layout.blank, policy.frames)
         return Memory(
+            lead=jax.tree.map(jnp.zeros_like, policy),
             critics=networks,
             targets=networks,
             actor_optimizer=self._actor_task.start(policy),
@@ -113,8 +123,8 @@ class SAC(Algorithm):
     def learn_from(
         self, agent: Agent, experience: Experience, clock: Clock
     ) -> tuple[Agent, Scalars]:
-        (policy, memory), real, world = agent, experience.real, experience.world
-        memory = _with_backdrop(memory, policy)
+        policy, real, world = self.explorer(agent), experience.real, experience.world
+        memory = _with_backdrop(agent.memory, policy)
         trust_key, actor_key, rows_key, target_key = jax.random.split(clock.key, 4)
         wanted, ranges = self._entropies(policy.layout, _wonder(real))
         classes, temperatures = bool(policy.layout.classes), jnp.exp(memory.log_temperatures)
@@ -151,7 +161,9 @@ class SAC(Algorithm):
             memory = memory._replace(dreams=dreamed.ends, beliefs=self.persistence * dreamed.belief)
         memory, losses = self._train_critics(memory, lessons, scales, clock)
         policy = dataclasses.replace(policy, eyes=memory.critics.eyes)
-        return Agent(policy, memory), report | norms | losses | {"discount": scales.discount}
+        policy, lead = averaged(agent.policy, policy, clock.iteration)
+        report |= norms | losses | {"discount": scales.discount}
+        return Agent(policy, memory._replace(lead=lead)), report
 
     @property
     def _actor_task(self) -> Task:
@@ -218,6 +230,15 @@ class SAC(Algorithm):
         each = self.entropy + wonder * max(WONDERING_ENTROPY - self.entropy, 0)
         wanted = jnp.array([each * layout.reals, self.class_entropy * most], jnp.float32)
         return wanted, np.float32([layout.reals or 1, most or 1])  # type: ignore[arg-type]
+
+
+def averaged(
+    average: SquashedActor, actor: SquashedActor, iteration: Int[Array, ""]
+) -> tuple[SquashedActor, SquashedActor]:
+    """The average one iteration later, and the actor's lead over it."""
+    rate = 1 / jnp.clip(AVERAGED_SHARE * iteration, 1, MOST_AVERAGED)
+    average = jax.tree.map(lambda old, new: old + rate * (new - old), average, actor)
+    return average, jax.tree.map(operator.sub, actor, average)
 
 
 def _wonder(real: Buffer) -> Float[Array, ""]:

@@ -11,7 +11,9 @@ TYPICAL_REWARD = 0.1  # Once scaled.
 HORIZONS_IN_AN_EPISODE = 5
 LOWEST_DISCOUNT = 0.95
 # A short horizon is learned sooner. But where an episode can end, the whole rest of it is at stake.
+# So there the horizon starts short, and grows between these counts of real steps.
 HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS = 0.98, 0.995
+GROWING_STEPS = 2000, 12_000
 # Where an episode can end, a value that is too high hides the way to that end. But the usual 1,
 # the lesser critic, makes every move look worse than standing still.
 PESSIMISM_WITH_ENDINGS = 0.2
@@ -32,7 +34,9 @@ class Scales(NamedTuple):
         longest = HIGHEST_FOR_CLASSES if classes else HIGHEST_WITH_ENDINGS
         doubt = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
-        highest = jnp.where(buffer.has_endings, longest, HIGHEST_DISCOUNT)
+        horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, longest]))
+        grown = jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
+        highest = jnp.where(buffer.has_endings, 1 - 1 / grown, HIGHEST_DISCOUNT)
         fitting = jnp.clip(fitting, LOWEST_DISCOUNT, highest)
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale

@@ -76,12 +76,25 @@ class SoftValues:
         """Targets from up to `steps` real rewards, and the value of the state after them."""
         scales, taken = self.scales, jnp.minimum(table.remaining[rows], steps)
         ahead = jnp.arange(steps)
+        if steps > 1 and self.policy.layout.classes:
+            taken = jnp.minimum(taken, self._followed(table, rows, steps, key))
         rewards = jnp.where(ahead < taken[:, None], table.rewards[rows[:, None] + ahead], 0)
         _, later = self.of(self.act(table.history(rows + taken, self.policy.frames), key)[1])
         later = jnp.where(table.terminated[rows + taken - 1], 0, scales.discount**taken * later)
         targets = scales.reward * rewards @ scales.discount**ahead + later
         seen = self._seen(table.history(rows, self.policy.frames))
         return Lessons(*seen, table.actions[rows], targets, jnp.ones(len(rows)))
+
+    def _followed(self, table: Table, rows: Rows, steps: int, key: PRNGKeyArray) -> Rows:
+        """The steps until a class was taken that the policy would not take now. What came after
+        that tells of another policy's value.
+        """
+        later = (rows[:, None] + jnp.arange(1, steps)).ravel()
+        reals, history = self.policy.layout.reals, table.history(later, self.policy.frames)
+        likeliest = Noise.draw(self.policy.layout, key, len(later), Sampling(temperature=0))
+        ours = self.policy.decide(devices.spread(history), likeliest).action
+        same = (ours == table.actions[later])[:, reals:].all(-1).reshape(len(rows), -1)
+        return 1 + jnp.cumprod(same, axis=1).sum(1)
 
     def dreamed(
         self,

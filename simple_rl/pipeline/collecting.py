@@ -86,7 +86,8 @@ class Collect(Mode):
             # Among discrete states nothing has inertia, and holding only narrows what is tried.
             moves = observation.reals or observation.frame
             return random_player(action, settings.longest_hold if moves else 1)
-        return acting.player(state.agent.policy, settings.collection_sampling, settings.noise_hold)
+        policy = settings.learner.explorer(state.agent)
+        return acting.player(policy, settings.collection_sampling, settings.noise_hold)
 
     def _stored(self, epoch: int, stream: int) -> list[int]:
         """The steps of each of a stream's episodes."""

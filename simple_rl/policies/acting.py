@@ -15,7 +15,8 @@ from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
 from simple_rl.training import devices
 
-LULL = 100  # Steps.
+STRETCH = 100  # Steps.
+HEATS = 0, 0, 1, 2, 2  # Factors on the noise of classes. Each stretch draws one.
 
 
 def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., Choose]:
@@ -37,7 +38,7 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callabl
         )
 
         if longest_hold > 1 and policy.layout.classes:
-            noises = _with_lulls(noises, generator)
+            noises = _in_stretches(noises, generator)
 
         def choose(observation: Observations, instead: Any = None) -> NDArray[Any]:
             nonlocal carry
@@ -54,13 +55,15 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callabl
     return episode
 
 
-def _with_lulls(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
-    """For half of the time, classes are the likeliest. Some rewards come only to a long run of
-    the right ones, which constant straying would never let happen.
+def _in_stretches(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
+    """Classes are now the likeliest, and now drawn more widely than the policy would.
+
+    Some rewards come only to a long run of the right ones, which constant straying would never let
+    happen. But a class that had bad luck at first must be tried again.
     """
     while True:
-        heat = np.float32(generator.random() < 0.5)
-        yield from (x._replace(gumbel=heat * x.gumbel) for x in islice(noises, LULL))
+        heat = np.float32(generator.choice(HEATS))
+        yield from (x._replace(gumbel=heat * x.gumbel) for x in islice(noises, STRETCH))
 
 
 @functools.lru_cache(16)

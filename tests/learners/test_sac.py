@@ -16,7 +16,7 @@ from simple_rl.data.replay import HeldOut, Replay
 from simple_rl.envs.codec import Codecs
 from simple_rl.learners.critics import Critics
 from simple_rl.learners.learner import Agent, Experience
-from simple_rl.learners.sac import SAC
+from simple_rl.learners.sac import SAC, averaged
 from simple_rl.learners.scales import Scales
 from simple_rl.learners.soft_values import SoftValues
 from simple_rl.learners.trust import Trust, trusted_returns
@@ -66,13 +66,15 @@ def test_a_class_that_it_has_given_up_is_still_tried_but_never_the_likeliest():
     assert shares == [pytest.approx(0.1 / 1.2, abs=0.005), 0]
 
 
-def test_exploring_leaves_long_runs_of_the_likeliest_class():
+def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
     codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
-    leaning = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([0.5, 0]))
-    choose = player(leaning, Sampling(), longest_hold=8)(seed=0)
-    strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(4000)], (40, 100)).mean(1)
-    assert 12 <= (strays == 0).sum() <= 28
-    assert strays[strays > 0].mean() == pytest.approx(0.4, abs=0.06)
+    leaning = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
+    choose = player(leaning, Sampling(), longest_hold=2)(seed=0)
+    strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(8000)], (80, 100)).mean(1)
+    assert 22 <= (strays == 0).sum() <= 42
+    # The odds are 1 to 11, and their root at twice the heat, which two stretches in three have.
+    expected = (1 / 12 + 2 / (1 + np.sqrt(11))) / 3
+    assert strays[strays > 0].mean() == pytest.approx(expected, abs=0.03)
 
 
 def test_the_mean_over_classes_is_that_of_all_their_combinations():
@@ -123,11 +125,18 @@ def test_a_model_is_not_blamed_for_real_chance():
     assert trust.model_error / trust.critic_error == pytest.approx(0.5, abs=0.02)
 
 
-def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut():
+@pytest.mark.parametrize(
+    ("actions", "targets"),
+    [
+        ([0, 0, 0, 0], [14 + 1.25, 14 + 1.25, 12 + 2.5, 8 + 5]),
+        ([0, 0, 1, 0], [12 + 2.5, 8 + 5, 12 + 2.5, 8 + 5]),
+    ],
+)
+def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(actions, targets):
     codecs = Codecs.of(spaces.Discrete(9), spaces.Discrete(2))
     recorded = [
-        episode(range(3), rewards=[1, 2], terminated=True),
-        episode(range(5), rewards=[4] * 4),
+        episode(range(3), [0, 0], rewards=[1, 2], terminated=True),
+        episode(range(5), actions, rewards=[4] * 4),
     ]
     replay = replay_of(codecs, recorded)
 
@@ -136,10 +145,15 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut():
             return [jnp.full((2, len(decision.action)), 10.0)] * 2
 
     scales = Scales(*jnp.float32([2, 0.5, 0, -99, 99]))
-    values = SoftValues(actor(codecs), Ten(), scales, jnp.zeros(2), jnp.zeros(2))
+    sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
+    values = SoftValues(sure, Ten(), scales, jnp.zeros(2), jnp.zeros(2))
     table = jax.device_put(replay.buffer().table)
     lessons = jax.jit(lambda rows: values.real(table, rows, 3, key_at(0)))(replay.step_rows())
-    assert lessons.targets.tolist() == [4, 4, 14 + 1.25, 14 + 1.25, 12 + 2.5, 8 + 5]
+    assert lessons.targets.tolist() == [4, 4, *targets]
+
+
+def after(steps, buffer):
+    return eqx.tree_at(lambda x: x.steps.size, buffer, jnp.int32(steps))
 
 
 @pytest.mark.parametrize(
@@ -149,6 +163,7 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut():
         (500, False, 0.98),
         (500, True, 0.99),
         (9000, True, 0.995),
+        (150, True, 1 - 1 / 30),
         (None, False, 0.975),
         (None, True, 0.99),
     ],
@@ -158,14 +173,29 @@ def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
         Codecs.of(spaces.Discrete(2), spaces.Discrete(2)), 200, HeldOut(), time_limit=time_limit
     )
     replay.extend([episode(np.zeros(201, int), rewards=np.full(200, 5), terminated=terminated)])
-    scales = Scales.of(replay.buffer(), None)
+    scales = Scales.of(after(20_000, replay.buffer()), None)
     assert (scales.discount, scales.reward, scales.pessimism) == pytest.approx(
         (discount, 0.02, 0.2 * terminated)
     )
-    scales = Scales.of(replay.buffer(), None, classes=True)
+    scales = Scales.of(after(20_000, replay.buffer()), None, classes=True)
     assert (scales.discount, scales.pessimism) == pytest.approx(
         (min(discount, 0.99), 0.6 * terminated)
     )
+
+
+def test_the_horizon_grows_where_episodes_end():
+    replay = Replay(MIXED, 200, HeldOut(), time_limit=9000)
+    arrays = {"observations": np.zeros(3, int), "rewards": np.ones(2)}
+    arrays |= {"actions/0": np.zeros((2, 1)), "actions/1": np.zeros((2, 2), int)}
+    replay.extend([Episode(arrays, True, False)])
+    discounts = [Scales.of(after(x, replay.buffer()), None).discount for x in (2, 7000, 50_000)]
+    assert 1 / (1 - np.array(discounts)) == pytest.approx([50, 125, 200], rel=1e-3)
+
+
+@pytest.mark.parametrize(("iteration", "average"), [(0, 3000), (200, 300), (10**6, 2)])
+def test_the_average_is_over_a_share_of_the_iterations(iteration, average):
+    found = averaged(jnp.zeros(()), jnp.float32(3000), jnp.int32(iteration))
+    assert found == pytest.approx((average, 3000 - average))
 
 
 def paid(state, action):

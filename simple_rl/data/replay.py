@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from simple_rl.config.kinds import Range, Size
 from simple_rl.data.batches import Buffer, Fence, Pool, Table
 from simple_rl.data.episodes import Bundle, Episode
+from simple_rl.data.evidence import evidence
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.fields import LARGEST
 from simple_rl.envs.layouts import frame_of, vector_of
@@ -20,7 +21,6 @@ from simple_rl.process.machine import check_memory
 EARLY_ROWS = 2000
 MOST_MEASURED = 200_000  # Steps of a log, from which its statistics are taken.
 LONGEST_BLOCK = 400
-RARE_WORTH = 10  # A rare reward tells as much as so many steps of a dense one.
 USUAL_LENGTH = 500  # Episodes that terminate, under no time limit, may well grow this long.
 
 
@@ -213,6 +213,7 @@ class Replay:
         table = self._table
         is_step = table.remaining > 0
         rewards = table.rewards[is_step]
+        efforts = table.actions[is_step, : self._codecs.action.layout.reals]
         trained_on = table.rewards[is_step & ~table.held_out].astype(np.float64)
         scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
         has_endings = table.terminated.any()
@@ -232,7 +233,7 @@ class Replay:
             steps=self._pool(is_step, evenly=True),
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
-            evidence=_floats(_evidence(rewards, has_endings)),
+            evidence=_floats(evidence(rewards, efforts, has_endings)),
             has_endings=has_endings,
             reward_range=_floats([rewards.min(initial=0), rewards.max(initial=0)]),
             episode_length=_floats(length),
@@ -297,13 +298,6 @@ class Replay:
             *np.array([share, 0 if evenly else self._recency], np.float32),
         )
         return Pool(*pool)
-
-
-def _evidence(rewards: NDArray[Any], has_endings: bool) -> float:
-    """Where most steps pay alike, only the others count, unless an ending makes each one matter."""
-    usual = np.median(rewards) if len(rewards) else 0
-    telling = len(rewards) if has_endings and usual else np.count_nonzero(rewards != usual)
-    return float(min(RARE_WORTH * telling, len(rewards)))
 
 
 def filled(values: NDArray[Any]) -> NDArray[Any]:

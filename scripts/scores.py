@@ -44,7 +44,7 @@ CASES = {
     "general-pendulum": Case(-180, "general", "Pendulum-v1", (WHOLE,)),
     "general-acrobot": Case(-100, "general", "Acrobot-v1", (WHOLE,)),
     "general-frozenlake": Case(0.5, "general", "FrozenLake-v1", (WHOLE,)),
-    "general-mountaincar": Case(90, "general", "MountainCarContinuous-v0", (WHOLE,), LATER_SEEDS),
+    "general-mountaincar": Case(90, "general", "MountainCarContinuous-v0", (WHOLE,), range(6, 9)),
     "memory-pendulum": Case(-250, "memory", "scripts/hidden.py:pendulum", (HALF,)),
     "memory-cartpole": Case(475, "memory", "scripts/hidden.py:cartpole", (WHOLE,)),
     "offline-pendulum": Case(-180, "base", "Pendulum-v1", (OFFLINE,), data=(5000, None)),

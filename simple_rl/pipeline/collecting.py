@@ -81,13 +81,22 @@ class Collect(Mode):
 
     def _choose_player(self, state: State, epoch: int) -> Player:
         settings = self.settings
-        if epoch == 0 and not settings.cloning.steps and not settings.on_policy_in(epoch):
+        first = epoch == 0 and not settings.cloning.steps and not settings.on_policy_in(epoch)
+        if first or self._tries_luck(epoch):
             observation, action = self.run.codecs.layouts
             # Among discrete states nothing has inertia, and holding only narrows what is tried.
             moves = observation.reals or observation.frame
             return random_player(action, settings.longest_hold if moves else 1)
         policy = settings.learner.explorer(state.agent)
         return acting.player(policy, settings.collection_sampling, settings.noise_hold)
+
+    def _tries_luck(self, epoch: int) -> bool:
+        """A policy that has seen nothing pay has its blind spots, which chance does not share."""
+        patience = self.settings.fruitless_steps
+        if patience is None or epoch % 2 or not epoch:
+            return False
+        self.run.ingest(epoch - 1)  # A resumed run has not yet.
+        return bool(self.run.buffer.evidence == 0 and self.run.replay.steps >= patience)
 
     def _stored(self, epoch: int, stream: int) -> list[int]:
         """The steps of each of a stream's episodes."""

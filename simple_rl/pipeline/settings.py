@@ -98,6 +98,7 @@ class SimPLe:
     temperature: Weight = 1.0
     longest_hold: Depth = 32
     noise_hold: Depth = 1
+    fruitless_steps: Count | None = None
     relabel: Annotated[int, Range(0, 64)] = 0
     initial_episodes: str | None = None
     initial_share: Share | None = None

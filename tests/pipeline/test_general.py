@@ -102,6 +102,18 @@ def test_later_steps_get_fewer_updates(tmp_path):
     assert [row["steps"] for row in rows(tmp_path, "policy")][1:] == [12, 9, 7, 6]
 
 
+def test_chance_takes_every_other_epoch_while_nothing_has_paid(tmp_path):
+    def actions(name, *bindings, stops=()):
+        for steps in (*stops, 120):
+            watched(tmp_path / name, "SimPLe.fruitless_steps=50", *bindings, steps=steps)
+        return np.concatenate([x.arrays["actions"] for x in episodes(tmp_path / name)])
+
+    whole, resumed = actions("whole"), actions("resumed", stops=[80])
+    cold = actions("cold", "SimPLe.temperature=0")
+    assert (whole == resumed).all()
+    assert (whole == cold).reshape(6, -1).all(1).tolist() == [1, 0, 0, 0, 1, 0]
+
+
 def test_an_episode_goes_on_across_epochs(tmp_path):
     status, lengths = watched(tmp_path, steps=120)
     assert (lengths, status["repeated_steps"]) == ([50, 50, 20], 0)

@@ -27,7 +27,7 @@ class Case(NamedTuple):
     episodes: int = 100
 
 
-LATER_SEEDS = range(3, 6)  # Where any of the first three informed the preset.
+LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
 SHORT = "SimPLe.n_epochs=5"
 WHOLE, HALF = "SimPLe.steps=10000", "SimPLe.steps=5000"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
@@ -44,6 +44,7 @@ CASES = {
     "general-pendulum": Case(-180, "general", "Pendulum-v1", (WHOLE,)),
     "general-acrobot": Case(-100, "general", "Acrobot-v1", (WHOLE,)),
     "general-frozenlake": Case(0.5, "general", "FrozenLake-v1", (WHOLE,)),
+    # The first six seeds informed its exploring.
     "general-mountaincar": Case(90, "general", "MountainCarContinuous-v0", (WHOLE,), range(6, 9)),
     "memory-pendulum": Case(-250, "memory", "scripts/hidden.py:pendulum", (HALF,)),
     "memory-cartpole": Case(475, "memory", "scripts/hidden.py:cartpole", (WHOLE,)),

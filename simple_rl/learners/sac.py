@@ -237,6 +237,7 @@ def averaged(
 ) -> tuple[SquashedActor, SquashedActor]:
     """The average one iteration later, and the actor's lead over it."""
     rate = 1 / jnp.clip(AVERAGED_SHARE * iteration, 1, MOST_AVERAGED)
+    # Not optax.incremental_update, whose rounding would move what is frozen, such as normalisers.
     average = jax.tree.map(lambda old, new: old + rate * (new - old), average, actor)
     return average, jax.tree.map(operator.sub, actor, average)
 

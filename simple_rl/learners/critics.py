@@ -11,7 +11,6 @@ from simple_rl.envs.layouts import Layout
 from simple_rl.networks import layers
 from simple_rl.networks.layers import MLP, Linear
 from simple_rl.policies.policy import Decision
-from simple_rl.policies.squashed import Frames
 from simple_rl.policies.vision import ConvolutionalTower
 
 # Classes differ by far less than states do. At full size, the optimiser's jitter would rank them.
@@ -43,14 +42,8 @@ class Critics(eqx.Module):
         return cls((body(), body()), (head(), head()), layout)
 
     def __call__(
-        self,
-        inputs: Float[Array, "batch inputs"],
-        action: Float[Array, "batch action"],
-        frames: Frames | None = None,
+        self, inputs: Float[Array, "batch inputs"], action: Float[Array, "batch action"]
     ) -> Pair:
-        """With `frames`, `inputs` lacks the part that the eyes make of them."""
-        if self.eyes and frames is not None:
-            inputs = jnp.concatenate([inputs, self.eyes.of(frames)], axis=-1)
         return self._taken(self._outputs(inputs, action), action)
 
     def of(self, decision: Decision) -> tuple[Pair, Pair]:

@@ -40,12 +40,14 @@ TARGET_RATE = 0.04
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
 WONDER_HALF_LIFE = 1000  # Real steps.
-WONDERING_ENTROPY = 0.5  # Of each real entry, while nothing is known.
+# While nothing is known: of each real entry, and of the discrete ones as a share of the most.
+WONDERING_ENTROPY, WONDERING_CLASS_ENTROPY = 0.5, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
 # The policy is the actor's moving average, over this share of the iterations so far. The actor
 # itself is always trying something that no real step has yet put to the test.
 AVERAGED_SHARE, MOST_AVERAGED = 0.05, 1500
 APPRAISED_STEPS, APPRAISAL_PERIOD = 128, 500
+FOCUS_WEIGHT = 0.1
 
 
 class Memory(NamedTuple):
@@ -228,7 +230,10 @@ class SAC(Algorithm):
         """Those wanted of the real and of the discrete entries, and the size of a large miss."""
         most = float(np.log(layout.classes).sum())
         each = self.entropy + wonder * max(WONDERING_ENTROPY - self.entropy, 0)
-        wanted = jnp.array([each * layout.reals, self.class_entropy * most], jnp.float32)
+        spread = self.class_entropy * most + wonder * most * max(
+            WONDERING_CLASS_ENTROPY - self.class_entropy, 0
+        )
+        wanted = jnp.array([each * layout.reals, spread], jnp.float32)
         return wanted, np.float32([layout.reals or 1, most or 1])  # type: ignore[arg-type]
 
 
@@ -291,5 +296,12 @@ def _task(optimizer: Optimizer) -> Task:
 
 
 def _critic_loss(critics: Critics, batch: Lessons, keys: PRNGKeyArray) -> Terms:
-    errors = critics(batch.numbers, batch.actions, batch.frames) - batch.targets
-    return {"loss": Weighted((errors**2).sum(0), batch.weights)}
+    inputs, surprise = batch.numbers, None
+    if critics.eyes and batch.frames:
+        seen, surprise = critics.eyes.studied(batch.frames)
+        inputs = jnp.concatenate([inputs, seen], axis=-1)
+    loss = ((critics(inputs, batch.actions) - batch.targets) ** 2).sum(0)
+    terms = {"loss": loss}
+    if surprise is not None:
+        terms = {"loss": loss + FOCUS_WEIGHT * surprise, "focus_loss": surprise}
+    return {name: Weighted(term, batch.weights) for name, term in terms.items()}

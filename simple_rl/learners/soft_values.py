@@ -13,7 +13,7 @@ from simple_rl.learners.scales import Scales
 from simple_rl.learners.trust import Trust, trusted_returns
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Decision
-from simple_rl.policies.squashed import Frames, SquashedActor
+from simple_rl.policies.squashed import SquashedActor
 from simple_rl.training import devices
 from simple_rl.world.simulator import Simulator
 
@@ -27,7 +27,7 @@ class Lessons(NamedTuple):
     """What the critics regress on."""
 
     numbers: Float[Array, "batch numbers"]
-    frames: Frames | None
+    frames: History | None
     actions: Float[Array, "batch action"]
     targets: Values
     weights: Values
@@ -76,7 +76,8 @@ class SoftValues:
         """Targets from up to `steps` real rewards, and the value of the state after them."""
         scales, taken = self.scales, jnp.minimum(table.remaining[rows], steps)
         ahead = jnp.arange(steps)
-        if steps > 1 and self.policy.layout.classes:
+        # With eyes, to look at each step between would cost more than all the rest.
+        if steps > 1 and self.policy.layout.classes and not self.policy.eyes:
             taken = jnp.minimum(taken, self._followed(table, rows, steps, key))
         rewards = jnp.where(ahead < taken[:, None], table.rewards[rows[:, None] + ahead], 0)
         _, later = self.of(self.act(table.history(rows + taken, self.policy.frames), key)[1])
@@ -173,7 +174,7 @@ class SoftValues:
             counts=counts,
         )
 
-    def _seen(self, history: History) -> tuple[Float[Array, "batch numbers"], Frames | None]:
+    def _seen(self, history: History) -> tuple[Float[Array, "batch numbers"], History | None]:
         return self.policy.numbers(history), self.policy.shown(history)
 
 

@@ -6,6 +6,7 @@ from simple_rl.process.errors import UsageError
 from simple_rl.storage.counters import Counters
 
 SHORT_EPOCH = 250  # Where episodes go on across epochs, and so a short one costs nothing.
+SHORT_EPOCH_OF_FRAMES = 1000  # Their networks take longer to save, and learn less from a step.
 STEPS, EPOCHS, SIZE = "SimPLe.steps", "SimPLe.n_epochs", "SimPLe.real_steps_per_epoch"
 
 
@@ -25,7 +26,8 @@ def in_epochs(
         raise UsageError(f"--steps counts real steps, and with {SIZE} = 0 there are none")
     size = settings.real_steps_per_epoch
     if SIZE not in order or table.bindings[SIZE].ours:
-        short = SHORT_EPOCH * settings.real_streams if settings.continue_episodes else size
+        short = (SHORT_EPOCH_OF_FRAMES if settings.images else SHORT_EPOCH) * settings.real_streams
+        short = short if settings.continue_episodes else size
         size = before.real_steps_per_epoch if before else short
     collected = "collect" in counters.modes_done
     taken = counters.real_steps if collected else counters.epoch_began_at.get("collect", 0)

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float
 
 from simple_rl.config.kinds import Depth, Weight, Width
 from simple_rl.data.batches import History
@@ -22,8 +22,6 @@ from simple_rl.policies.policy import Decision, Policy, PolicySettings
 from simple_rl.policies.vision import ConvolutionalTower, Convolutions
 
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
-
-Frames = UInt8[Array, "batch frames *frame"]
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,8 @@ class SquashedPolicy(PolicySettings):
         eyes, inputs = None, layers.history_width(layouts, self.frames)
         if self.convolutions is not None:
             sizes = self.frames, self.patch, self.convolutions, self.width
-            eyes, inputs = (
-                ConvolutionalTower.create(generator, layouts, *sizes),
-                inputs + self.width,
-            )
+            eyes = ConvolutionalTower.create(generator, layouts, *sizes, focused=self.frames > 1)
+            inputs += self.width
         widths = [inputs, *[self.width] * self.depth]
         outputs = layouts.action.reals + layouts.action.features
         return SquashedActor(
@@ -94,8 +90,8 @@ class SquashedActor(Policy):
         seen = jax.lax.stop_gradient(self.eyes(history))
         return jnp.concatenate([self.numbers(history), seen], axis=-1)
 
-    def shown(self, history: History) -> Frames | None:
-        return frame_of(history.observations) if self.eyes else None
+    def shown(self, history: History) -> History | None:
+        return history.part(frame_of) if self.eyes else None
 
     def numbers(self, history: History) -> Float[Array, "batch numbers"]:
         """Earlier frames come as the changes between them, on the scale of a change."""

@@ -1,6 +1,8 @@
 """A convolutional policy over a stack of frames."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -15,10 +17,11 @@ from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
 from simple_rl.envs.layouts import Layouts, frame_of, vector_of
 from simple_rl.networks import frames, layers
-from simple_rl.networks.convolutions import Convolution
+from simple_rl.networks.convolutions import Convolution, Grid, to_patches
 from simple_rl.networks.frames import Backdrop
 from simple_rl.networks.layers import MLP
 from simple_rl.policies.dense import MLPTower
+from simple_rl.policies.focus import Focus
 from simple_rl.policies.policy import ActorCriticSettings, Tower
 from simple_rl.policies.values import BucketHead, ValueHead
 
@@ -69,6 +72,7 @@ class ConvolutionalTower(Tower):
     dense: MLP
     side: int = eqx.field(static=True)
     half_precision: bool = eqx.field(static=True)
+    focus: Focus | None = None
 
     @classmethod
     def create(
@@ -80,6 +84,7 @@ class ConvolutionalTower(Tower):
         convolutions: Convolutions,
         width: int,
         half_precision: bool = False,
+        focused: bool = False,
     ) -> Self:
         shape = layouts.observation.frame
         assert shape is not None
@@ -89,23 +94,48 @@ class ConvolutionalTower(Tower):
         for outputs, size, stride in convolutions:
             stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
             rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
-        dense = MLP.create(generator, [rows * columns * channels, width], layers.normalized_relu)
-        return cls(Backdrop.blank(shape), tuple(stack), dense, side, half_precision)
+        focus, inputs = None, rows * columns * channels
+        if focused:
+            pixels = _cell_side(side, stack) ** 2 * shape.channels
+            focus = Focus.create(generator, (rows, columns), pixels, channels, layouts.action)
+            inputs = focus.width
+        dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
+        return cls(Backdrop.blank(shape), tuple(stack), dense, side, half_precision, focus)
 
     def __call__(self, history: History) -> Float[Array, "batch width"]:
-        return self.of(frame_of(history.observations))
+        return self.studied(history)[0]
 
-    def of(self, stack: UInt8[Array, "batch frames *frame"]) -> Float[Array, "batch width"]:
+    def studied(
+        self, history: History
+    ) -> tuple[Float[Array, "batch width"], Float[Array, " batch"]]:
+        """Its features, and the loss that trains its focus."""
+        stack = frame_of(history.observations)
+        grid, surprise = self._grid(stack), jnp.zeros(len(stack))
+        seen = jax.lax.collapse(grid, 1)
+        if self.focus:
+            side = _cell_side(self.side, self.convolutions)
+            before, latest = (to_patches(self.backdrop(stack[:, n]), side) for n in (-2, -1))
+            chances = self.focus.chances(latest)
+            seen = self.focus.view(grid, chances)
+            surprise = self.focus.surprise(grid, chances, latest - before, history.actions[:, -1])
+        return self.dense(seen).astype(jnp.float32), surprise
+
+    def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:
         x = self.backdrop.stacked(stack, self.side)
         x = x.astype(jnp.bfloat16) if self.half_precision else x
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
-        return self.dense(jax.lax.collapse(x, 1)).astype(jnp.float32)
+        return x
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         return (
             self if trained else dataclasses.replace(self, backdrop=Backdrop.of(statistics.frames))
         )
+
+
+def _cell_side(patch: int, convolutions: Sequence[Convolution]) -> int:
+    """In pixels, of a cell of the last layer."""
+    return patch * math.prod(each.stride for each in convolutions)
 
 
 class MixedTower(Tower):

@@ -21,6 +21,7 @@ SHORTER = [
     "Branching.patch=2",
     "SquashedPolicy.patch=2",
     "Branching.branches=2",
+    "SimPLe.real_steps_per_epoch=250",
     "SimPLe.steps=2500",
 ]
 

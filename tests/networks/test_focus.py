@@ -1,0 +1,76 @@
+"""The view from the thing that the actions move, and the finding of that thing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from simple_rl.data.batches import History
+from simple_rl.envs.codec import Codecs
+from simple_rl.envs.images import Images
+from simple_rl.policies.focus import SIDE, Focus
+from simple_rl.policies.vision import ConvolutionalTower
+from simple_rl.training.devices import key_at
+from simple_rl.training.tasks import Task
+from simple_rl.training.update import train_step
+
+SHAPE = 9, 12
+
+
+def cell(row, column):
+    grid = np.zeros((1, *SHAPE), np.float32)
+    grid[0, row, column] = 1
+    return grid
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "bands"),
+    [
+        ((4, 4), (4, 4), (0, 0)),
+        ((1, 2), (2, 0), (1, -2)),
+        ((7, 9), (8, 7), (1, -2)),  # The same, in another corner.
+        ((4, 0), (1, 4), (-3, 3)),
+        ((8, 0), (3, 11), (-4, 4)),
+    ],
+)
+def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands):
+    actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
+    focus = Focus.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
+    view = np.asarray(focus.view(cell(*other)[..., None], cell(*own)))[0]
+    around, rows, columns = np.split(view, [SIDE**2, SIDE**2 + SHAPE[0]])
+    assert len(view) == focus.width
+    assert (np.argwhere(around.reshape(SIDE, SIDE).T) - SIDE // 2).tolist() == [list(bands)]
+    assert (around.sum(), rows.argmax(), columns.argmax()) == (1, *own)
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Discrete(3), spaces.Box(-1, 1, (1,))], ids=["class", "real"]
+)
+def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(space):
+    generator, count = np.random.default_rng(0), 400
+    rows, columns = generator.integers(1, [[[8]], [[11]]], (2, count, 3))
+    moves = generator.integers(-1, 2, (count, 3))
+    frames = np.zeros((count, 2, *SHAPE, 3), np.uint8)
+    for time, places in enumerate([columns - moves, columns]):
+        frames[np.arange(count)[:, None], time, rows, places, np.arange(3)] = 1
+    ours = 1  # Each thing has a channel.
+    actions = moves[:, ours] + isinstance(space, spaces.Discrete)
+    history = History(frames, np.float32(actions).reshape(count, 1, 1))
+    layouts = Codecs.of(spaces.Box(0, 1, (*SHAPE, 3), bool), space, Images()).layouts
+    tower = ConvolutionalTower.create(generator, layouts, 2, 1, ((8, 3, 1),), 4, focused=True)
+    task = Task(lambda x, batch, _: {"loss": x.studied(batch)[1]}, lambda batch, *_: batch)
+
+    def step(state, chosen):
+        batch = jax.tree.map(lambda x: jnp.asarray(x)[chosen], history)
+        return train_step(task, *state, batch, key_at(0), 0)[:2], None
+
+    batches = generator.integers(count, size=(600, 16))
+    (trained, _), _ = jax.lax.scan(step, (tower, task.start(tower)), batches)
+
+    def found(tower):
+        chances = tower.focus.chances(tower.backdrop(frames[:, -1]))
+        return chances[np.arange(count), rows[:, ours], columns[:, ours]].mean()
+
+    assert found(tower) < 0.02
+    assert found(trained) > 0.9

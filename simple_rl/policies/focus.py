@@ -80,11 +80,14 @@ class Focus(eqx.Module):
         Half of the looks go to whatever changed, and that keeps a little chance too, or the first
         guess would be the only one ever tried.
         """
-        reals, told = self.layout.reals, HASTE * self.teller(grid)
-        taken = action[:, None, None]
-        logits = layers.by_entry(self.layout, told[..., reals:])
-        fits = layers.log_likelihood(logits, taken[..., reals:]).sum(-1)
-        fits -= ((told[..., :reals] - taken[..., :reals]) ** 2).sum(-1)
+        # The cells come last: a softmax along a short last axis would cost more than all the rest.
+        told = HASTE * jnp.moveaxis(self.teller(grid), -1, 0)
+        taken = layers.features(self.layout, action).T[..., None, None]
+        cuts = np.cumsum([self.layout.reals, *self.layout.classes])[:-1]
+        (guess, reals), *entries = zip(jnp.split(told, cuts), jnp.split(taken, cuts), strict=True)
+        fits = -((guess - reals) ** 2).sum(0)
+        for logits, chosen in entries:  # Before an episode's first action, none is chosen.
+            fits += (chosen * logits).sum(0) - chosen.sum(0) * jax.nn.logsumexp(logits, 0)
         stir = jnp.abs(change).sum(-1) + 1e-3
         stir /= stir.sum((1, 2), keepdims=True)
         neglect = -(stir * jnp.log(chances + 1e-30)).sum((1, 2))

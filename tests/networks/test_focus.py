@@ -1,5 +1,6 @@
 """The view from the thing that the actions move, and the finding of that thing."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from simple_rl.data.batches import History
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.images import Images
-from simple_rl.policies.focus import SIDE, Focus
+from simple_rl.policies.focus import HASTE, SIDE, Focus
 from simple_rl.policies.vision import ConvolutionalTower
 from simple_rl.training.devices import key_at
 from simple_rl.training.tasks import Task
@@ -42,6 +43,17 @@ def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands):
     assert len(view) == focus.width
     assert (np.argwhere(around.reshape(SIDE, SIDE).T) - SIDE // 2).tolist() == [list(bands)]
     assert (around.sum(), rows.argmax(), columns.argmax()) == (1, *own)
+
+
+def test_the_surprise_is_the_cost_of_each_entry_and_none_where_no_action_came_before():
+    space = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(2), spaces.Discrete(3)])
+    actions = Codecs.of(spaces.Discrete(2), space).layouts.action
+    focus = Focus.create(np.random.default_rng(0), (1, 1), 1, 1, actions)
+    says = np.float32([0.5, *np.log([1, 3, 2, 2, 4])]) / HASTE
+    focus = eqx.tree_at(lambda x: x.teller.bias, focus, says)
+    nothing, taken = np.zeros((2, 1, 1, 1), np.float32), np.stack([[-0.5, 1, 2], actions.blank])
+    surprise = focus.surprise(nothing, np.ones((2, 1, 1)), nothing, taken)
+    assert surprise == pytest.approx([1 - np.log(3 / 4) - np.log(4 / 8), 0.25], abs=1e-5)
 
 
 @pytest.mark.parametrize(

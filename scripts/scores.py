@@ -29,8 +29,16 @@ class Case(NamedTuple):
 
 LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
 SHORT = "SimPLe.n_epochs=5"
-WHOLE, HALF = "SimPLe.steps=10000", "SimPLe.steps=5000"
+LONG, WHOLE, HALF = "SimPLe.steps=50000", "SimPLe.steps=10000", "SimPLe.steps=5000"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
+SIMPLE = {  # As published by Kaiser and others.
+    "Pong": 12.8,
+    "Boxing": 7.8,
+    "Breakout": 16.4,
+    "Freeway": 16.7,
+    "Krull": 2204.8,
+    "RoadRunner": 5640.6,
+}
 CASES = {
     "cartpole": Case(475, "cartpole", seeds=range(5)),
     "pendulum": Case(-180, "pendulum", seeds=range(5)),
@@ -73,6 +81,20 @@ CASES = {
     "asterix": Case(1.5, "minatar", "MinAtar/Asterix-v1"),
     "pong": Case(-15, "atari_cpu", "ALE/Pong-v5", seeds=range(1, 2), episodes=10),  # 0 tuned it.
     "boxing": Case(5, "atari_cpu", "ALE/Boxing-v5", seeds=range(1), episodes=10),
+    **{
+        f"small-{game.lower()}": Case(score, "small_arcade", f"MinAtar/{game}-v1", episodes=20)
+        for game, score in {
+            "Breakout": 20,
+            "SpaceInvaders": 60,
+            "Freeway": 55,
+            "Asterix": 8,
+        }.items()
+    },
+    **{
+        f"arcade-{game.lower()}": Case(score, "arcade", f"ALE/{game}-v5", (), range(1), episodes=20)
+        for game, score in SIMPLE.items()
+    },
+    "camera": Case(700, "pixels", "scripts/camera.py:cartpole", (LONG,), range(1), episodes=10),
 }
 
 

@@ -47,7 +47,7 @@ OFFLINE_ITERATIONS = 1000  # In each epoch.
 # itself is always trying something that no real step has yet put to the test.
 AVERAGED_SHARE, MOST_AVERAGED = 0.05, 1500
 APPRAISED_STEPS, APPRAISAL_PERIOD = 128, 500
-FOCUS_WEIGHT = 0.1
+FOCUS_WEIGHT = 0.03
 
 
 class Memory(NamedTuple):
@@ -85,6 +85,7 @@ class SAC(Algorithm):
     class_entropy: Share = 0.4  # Wanted of the discrete entries, as a share of the most.
     dreams: Size = 32
     horizon: Depth = 3
+    daring: Share = 0.0  # The chance that a dream's first step takes random classes.
     persistence: Share = 0.95  # The chance that a trusted dream goes on in the next iteration.
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
     penalty: Weight = 0.3  # A cost in the same units, which stays.
@@ -186,7 +187,7 @@ class SAC(Algorithm):
             going = jax.random.bernoulli(going_key, memory.beliefs)
             first = where(going, memory.dreams, jax.tree.map(lambda x: x[:count], starts))
             starts = jax.tree.map(lambda x, all: jnp.concatenate([x, all[count:]]), first, starts)
-        acts = values.act(starts.history, act_key)
+        acts = values.act(starts.history, act_key, self.daring)
         entropies = acts[1].details.entropies.mean(0)
         _, plain = values.of(jax.tree.map(lambda x: x[count:], acts[1]))
         report = {"entropy": entropies.sum(), "value": plain.mean() / values.scales.reward}

@@ -58,9 +58,9 @@ class SoftValues:
     temperatures: Float[Array, " 2"]  # Of the real entries, and of the discrete ones.
     wanted_entropies: Float[Array, " 2"]
 
-    def act(self, history: History, key: PRNGKeyArray) -> tuple[Any, Decision]:
+    def act(self, history: History, key: PRNGKeyArray, epsilon: float = 0) -> tuple[Any, Decision]:
         history = devices.spread(history.latest(self.policy.frames))
-        noise = Noise.draw(self.policy.layout, key, len(history.actions), Sampling())
+        noise = Noise.draw(self.policy.layout, key, len(history.actions), Sampling(epsilon=epsilon))
         return self.policy.act(self.policy.begin(history), history.observation, noise)
 
     def of(self, decision: Decision) -> tuple[Values, Values]:

@@ -5,13 +5,13 @@ from simple_rl.config.binding import Builder
 from simple_rl.envs import games, images, making, spaces
 from simple_rl.envs.workers import Opener
 from simple_rl.pipeline.settings import KNOWN
-from simple_rl.pipeline.state import stored_codecs
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 
 # Bindings that mean nothing to `general`. A command that has one was written for `base`.
 ONLY_IN_BASE = (
     *("PPO.", "DQN.", "REINFORCE.", "AWR.", "Dreams.", "Cloning.", "MLPPolicy."),
+    *("ConvolutionalPolicy.", "Video."),
     *("Serialized.", "Transformer.", "TransformerPolicy.", "SimPLe.recording"),
     *("SimPLe.model_free_epochs", "SimPLe.learn_from_real_steps", "SimPLe.final_epoch_decay"),
     *("SimPLe.policy_from_model", "SimPLe.share_trunk", "Trainer.steps ", "optax.adam."),
@@ -29,24 +29,24 @@ def fitting(asked: reading.Config, opener: Opener) -> str:
         return "log"
     settings: making.Env = Builder(asked, KNOWN).build(reading.Reference("Env", call=True))
     if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
-        return "atari_cpu"
+        return for_images(asked, "arcade", "atari_cpu")
     if "MinAtar/" in (settings.id or ""):
-        return "minatar"
+        return for_images(asked, "small_arcade", "minatar")
     if settings.id is None and not opener.factory:  # The spaces will come with the episodes.
         source = asked.bindings.get("SimPLe.initial_episodes")
         run = RunDirectory(str(source.value)) if source else None
         if run and run.begun and "images" in Manifest.read(run).spaces:
-            return for_images(asked, stored_codecs(run).observation.space)
+            return for_images(asked)
         return for_vectors(asked)
     space = opener(settings).spaces.observation
     shows_images = any(images.looks_like_image(leaf) for _, leaf in spaces.leaves(space))
-    return for_images(asked, space) if shows_images else for_vectors(asked)
+    return for_images(asked) if shows_images else for_vectors(asked)
 
 
-def for_images(asked: reading.Config, space: spaces.Space) -> str:
-    several = len([*spaces.leaves(space)]) > 1
-    policy = any(key.startswith("ConvolutionalPolicy.") for key in asked.bindings)
-    return "pixels" if several and not policy and for_vectors(asked) == "general" else "images"
+def for_images(
+    asked: reading.Config, like_general: str = "pixels", like_base: str = "images"
+) -> str:
+    return like_general if for_vectors(asked) == "general" else like_base
 
 
 def names_log(table: reading.Config) -> bool:

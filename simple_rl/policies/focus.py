@@ -22,6 +22,8 @@ from simple_rl.networks.layers import MLP, Linear, parameter
 # The distances, in cells, at which the view's bands begin. Far things are seen coarsely.
 BANDS = 1, 2, 3, 5
 SIDE = 2 * len(BANDS) + 1
+# Of each band. A wide one sums many cells, and would drown what is near.
+WEIGHTS = np.float32([0.3, 0.55, 1, 1, 1, 1, 1, 0.55, 0.3])
 FINDER_WIDTH = 8
 DOUBT = 0.01
 HASTE = 4.0  # A factor on logits, so that they keep up with layers that have many more weights.
@@ -67,7 +69,8 @@ class Focus(eqx.Module):
 
     def view(self, grid: Grid, chances: Cells) -> Float[Array, "batch width"]:
         """The grid's features by their place beside the thing, and then its own row and column."""
-        rows, columns = (jax.lax.stop_gradient(chances).sum(axis) for axis in (2, 1))
+        sharp = jax.lax.stop_gradient(chances) ** 2  # Doubt is for learning, and would blur it.
+        rows, columns = (sharp.sum(axis) / sharp.sum((1, 2))[:, None] for axis in (2, 1))
         down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in (rows, columns))
         around = jnp.einsum("bxc,bycf->bxyf", across, jnp.einsum("byr,brcf->bycf", down, grid))
         return jnp.concatenate([jax.lax.collapse(around, 1), rows, columns], axis=-1)
@@ -95,7 +98,7 @@ class Focus(eqx.Module):
 
 
 def _bands(cells: int) -> NDArray[np.float32]:
-    """[centre, band, cell]: whether a cell lies in that band around that centre."""
+    """[centre, band, cell]: the band's weight, where a cell lies in it around that centre."""
     offsets = np.arange(cells) - np.arange(cells)[:, None]
     band = np.sign(offsets) * np.searchsorted(BANDS, np.abs(offsets), "right") + len(BANDS)
-    return np.asarray(band[:, None] == np.arange(SIDE)[:, None], np.float32)
+    return np.asarray(WEIGHTS[:, None] * (band[:, None] == np.arange(SIDE)[:, None]), np.float32)

@@ -25,6 +25,8 @@ from simple_rl.policies.focus import Focus
 from simple_rl.policies.policy import ActorCriticSettings, Tower
 from simple_rl.policies.values import BucketHead, ValueHead
 
+STILLNESS = 0.5
+
 # The channels, size and stride of each layer, over the grid of patches.
 Convolutions = tuple[tuple[Width, Depth, Depth], ...]
 
@@ -122,6 +124,7 @@ class ConvolutionalTower(Tower):
 
     def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:
         x = self.backdrop.stacked(stack, self.side)
+        x = _as_motion(x, stack.shape[1]) if self.focus else x
         x = x.astype(jnp.bfloat16) if self.half_precision else x
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
@@ -131,6 +134,15 @@ class ConvolutionalTower(Tower):
         return (
             self if trained else dataclasses.replace(self, backdrop=Backdrop.of(statistics.frames))
         )
+
+
+def _as_motion(stacked: Grid, count: int) -> Grid:
+    """The changes between frames, and then the latest, fainter. What stands still, such as a score
+    or a wall, tells one moment from another, and so lets a network learn its steps by heart.
+    """
+    size = stacked.shape[-1] // count
+    changes = stacked[..., size:] - stacked[..., :-size]
+    return jnp.concatenate([changes, STILLNESS * stacked[..., -size:]], axis=-1)
 
 
 def _cell_side(patch: int, convolutions: Sequence[Convolution]) -> int:

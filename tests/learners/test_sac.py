@@ -198,6 +198,20 @@ def test_the_average_is_over_a_share_of_the_iterations(iteration, average):
     assert found == pytest.approx((average, 3000 - average))
 
 
+@pytest.mark.parametrize("daring", [0, 0.6])
+def test_a_daring_dream_tries_the_classes_that_the_policy_has_given_up(daring):
+    policy = SquashedPolicy(16, 1, straying=0).create(MIXED.layouts, np.random.default_rng(0))
+    sure = eqx.tree_at(lambda x: x.head.bias, policy, jnp.float32([0, 0, 30, 0, 30, 0, 0]))
+    buffer, learner = jax.device_put(logged(1)), SAC(dreams=4000, horizon=1, daring=daring)
+    critics = learner.first_networks(sure, MIXED.layouts, np.random.default_rng(0))
+    values = SoftValues(sure, critics, Scales.of(buffer, 0.5), jnp.zeros(2), jnp.zeros(2))
+    experience = Experience(buffer, Simulator(Known(jnp.ones(())), buffer, 1), None)
+    memory = learner.first_memory(sure, critics)
+    _, acted = jax.jit(lambda key: learner._actor_loss(values, experience, memory, key))(key_at(0))
+    others = (acted.dreamed.lessons.actions[:, 1:] != 0).mean(0)
+    assert others.tolist() == pytest.approx([daring / 2, daring * 2 / 3], abs=0.03)
+
+
 def paid(state, action):
     """The best action in state 0 is (-0.5, 0, 2), and in state 1 it is (0.5, 1, 2)."""
     return -((action[:, 0] - state + 0.5) ** 2) + (action[:, 1] == state) + (action[:, 2] == 2) / 2

@@ -26,23 +26,38 @@ def cell(row, column):
 
 
 @pytest.mark.parametrize(
-    ("own", "other", "bands"),
+    ("own", "other", "bands", "weight"),
     [
-        ((4, 4), (4, 4), (0, 0)),
-        ((1, 2), (2, 0), (1, -2)),
-        ((7, 9), (8, 7), (1, -2)),  # The same, in another corner.
-        ((4, 0), (1, 4), (-3, 3)),
-        ((8, 0), (3, 11), (-4, 4)),
+        ((4, 4), (4, 4), (0, 0), 1),
+        ((1, 2), (2, 0), (1, -2), 1),
+        ((7, 9), (8, 7), (1, -2), 1),  # The same, in another corner.
+        ((4, 0), (1, 4), (-3, 3), 0.55**2),
+        ((8, 0), (3, 11), (-4, 4), 0.3**2),
     ],
 )
-def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands):
+def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands, weight):
     actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
     focus = Focus.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
     view = np.asarray(focus.view(cell(*other)[..., None], cell(*own)))[0]
     around, rows, columns = np.split(view, [SIDE**2, SIDE**2 + SHAPE[0]])
     assert len(view) == focus.width
     assert (np.argwhere(around.reshape(SIDE, SIDE).T) - SIDE // 2).tolist() == [list(bands)]
-    assert (around.sum(), rows.argmax(), columns.argmax()) == (1, *own)
+    assert (around.sum(), rows.argmax(), columns.argmax()) == pytest.approx((weight, *own))
+
+
+def test_the_view_is_from_the_likelier_place():
+    actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
+    focus = Focus.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
+    view = focus.view(cell(0, 0)[..., None], 0.75 * cell(2, 3) + 0.25 * cell(5, 3))[0]
+    assert view[SIDE**2 + np.array([2, 5])].tolist() == pytest.approx([0.9, 0.1])
+
+
+def test_the_eyes_read_the_changes_and_then_the_latest_frame():
+    layouts = Codecs.of(spaces.Box(0, 1, (8, 8, 1), bool), spaces.Discrete(2), Images()).layouts
+    tower = ConvolutionalTower.create(np.random.default_rng(0), layouts, 3, 1, (), 4, focused=True)
+    frames = np.zeros((1, 3, 8, 8, 1), np.uint8)
+    frames[0, :, 0, :2, 0] = [[1, 1], [0, 1], [1, 1]]
+    np.testing.assert_allclose(tower._grid(frames)[0, 0, :2], [[-1, 1, 0.5], [0, 0, 0.5]])
 
 
 def test_the_surprise_is_the_cost_of_each_entry_and_none_where_no_action_came_before():

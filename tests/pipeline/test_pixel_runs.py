@@ -31,19 +31,24 @@ NARROW_VIDEO = [
 
 
 @pytest.mark.parametrize(
-    ("env", "model", "size"),
+    ("env", "alone", "released"),
     [
-        (CATCH, "Branching", 48),
-        ("ALE/Pong-v5", "Branching", (48, 40)),
-        ("CartPole-v1", "Ensemble", None),
+        (CATCH, "pixels", "images"),
+        ("ALE/Pong-v5", "arcade", "atari_cpu"),
+        ("MinAtar/Freeway-v1", "small_arcade", "minatar"),
     ],
 )
-def test_the_env_alone_picks_a_preset(tmp_path, env, model, size):
-    settings = requested([], tmp_path, None, [], env)[0].settings
-    assert (type(settings.model).__name__, getattr(settings.images, "size", None)) == (model, size)
+def test_the_env_picks_a_preset_that_has_the_parts_that_are_set(tmp_path, env, alone, released):
+    def settings(sources, *bindings):
+        return requested(sources, tmp_path, None, bindings, env)[0].text
+
+    for binding in ("Images.size=20", "Branching.width=8"):
+        assert settings([], binding) == settings([alone], binding)
+    for binding in ("PPO.clip=0.1", "ConvolutionalPolicy.width=8", "Dreams.count=8"):
+        assert settings([], binding) == settings([released], binding)
 
 
-def test_catching_is_learned_from_pixels(tmp_path):
+def test_catching_is_learned_in_dreams_of_pixels(tmp_path):
     shorter = "SimPLe.n_epochs=1", "world_model/Trainer.first_steps=400", "Dreams.horizon=8"
     train_at_full_speed(tmp_path, "--env", CATCH, *(f"--set={each}" for each in shorter))
     assert rows(tmp_path, "collect")[0]["return"] < 0.3
@@ -80,7 +85,7 @@ def test_a_run_begins_by_saying_how_it_reads_the_images(tmp_path, caplog):
     with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH), Opener()):
         assert caplog.messages == [
             "images of (3, 20, 20), with channels first, become frames of (20, 20, 3); "
-            "the run's 10,000 steps will take 12 MB of memory"
+            "the run's 5,000 steps will take 6 MB of memory"
         ]
 
 

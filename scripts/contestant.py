@@ -16,6 +16,7 @@ import numpy as np
 
 EPISODES = 20
 BUDGET = 2000  # The real steps that our presets take. Everyone's score there is compared.
+MOST_STEPS = 20_000  # For those that learn from a replay.
 TASKS = {
     "cartpole": ("CartPole-v1", 475),
     "pendulum": ("Pendulum-v1", -200),
@@ -63,7 +64,7 @@ class Judge:
         return total / EPISODES
 
 
-def ours(task: str, seed: int, judge: Judge) -> None:
+def ours(name: str, task: str, seed: int, judge: Judge) -> None:
     import jax
 
     import simple_rl
@@ -80,8 +81,10 @@ def ours(task: str, seed: int, judge: Judge) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         return stops
 
+    preset, env = ([], TASKS[task][0]) if "general" in name else (task, None)
     with tempfile.TemporaryDirectory() as run:
-        simple_rl.train(task, run, seed, ["Eval.episodes=0"], callback=callback)
+        steps = MOST_STEPS if env else None
+        simple_rl.train(preset, run, seed, ["Eval.episodes=0"], env, callback=callback, steps=steps)
 
 
 def peer(name: str, task: str, seed: int, judge: Judge) -> None:
@@ -98,7 +101,7 @@ def peer(name: str, task: str, seed: int, judge: Judge) -> None:
     else:
         if name.startswith("sbx"):
             from sbx import SAC
-        env, budget, every = make_vec_env(TASKS[task][0], 1, seed), 20_000, 200
+        env, budget, every = make_vec_env(TASKS[task][0], 1, seed), MOST_STEPS, 200
         model = SAC("MlpPolicy", env, learning_rate=1e-3, seed=seed)
 
     def policy(observations: list[Any]) -> Any:
@@ -121,7 +124,7 @@ if __name__ == "__main__":
     # A cold run differs from the warm one only in its time to the threshold.
     judge = Judge(task, float(launched), least_steps=0 if name.endswith("cold") else BUDGET)
     if name.startswith("ours"):
-        ours(task, int(seed), judge)
+        ours(name, task, int(seed), judge)
     else:
         peer(name, task, int(seed), judge)
     print(json.dumps(judge.curve))

@@ -21,7 +21,7 @@ PEERS_PYTHON = ".venv-peers/bin/python"
 
 def contestants(task: str) -> list[str]:
     continuous = task == "pendulum"  # SAC takes no discrete actions.
-    return ["ours", "sb3-ppo", *(["sb3-sac", "sbx-sac"] if continuous else [])]
+    return ["ours", "ours-general", "sb3-ppo", *(["sb3-sac", "sbx-sac"] if continuous else [])]
 
 
 def measure(record: Path, name: str, task: str, seed: int, settings: dict[str, str]) -> None:
@@ -66,7 +66,7 @@ def main(alone: int, seeds: int, our_seeds: int, folder: Path, page: Path) -> No
     rest = [
         (name, task, seed)
         for name, task in entries
-        for seed in range(alone, our_seeds if name == "ours" else seeds)
+        for seed in range(alone, our_seeds if name.startswith("ours") else seeds)
     ]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(lambda each: untimed(folder, *each), rest))

@@ -91,7 +91,9 @@ CASES = {
         }.items()
     },
     **{
-        f"arcade-{game.lower()}": Case(score, "arcade", f"ALE/{game}-v5", (), range(1), episodes=20)
+        f"arcade-{game.lower()}": Case(
+            score, "arcade", f"ALE/{game}-v5", (), range(1, 2), episodes=20
+        )
         for game, score in SIMPLE.items()
     },
     "camera": Case(700, "pixels", "scripts/camera.py:cartpole", (LONG,), range(1), episodes=10),

@@ -11,7 +11,13 @@ from scripts.contestant import BUDGET, TASKS
 from simple_rl.report import plots
 
 Curve = list[dict[str, float]]
-NAMES = {"ours": "simple-rl", "sb3-ppo": "SB3 PPO", "sb3-sac": "SB3 SAC", "sbx-sac": "SBX SAC"}
+NAMES = {
+    "ours": "simple-rl",
+    "ours-general": "simple-rl, untuned",
+    "sb3-ppo": "SB3 PPO",
+    "sb3-sac": "SB3 SAC",
+    "sbx-sac": "SBX SAC",
+}
 MARK = "<!-- What lies between these two marks is written by `make bench`. -->\n"
 COLUMNS = [
     *("task", "contestant", "seeds", "real steps", "seconds, warm", "seconds, cold"),

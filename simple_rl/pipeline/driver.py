@@ -11,7 +11,7 @@ from simple_rl.pipeline.learning import Clone, TrainOnReal, TrainWithModel
 from simple_rl.pipeline.mode import Mode, Run, Span
 from simple_rl.pipeline.modelling import TrainModel
 from simple_rl.pipeline.state import State
-from simple_rl.process import progress
+from simple_rl.process import machine, progress
 from simple_rl.process.errors import Error
 from simple_rl.process.signals import stop
 from simple_rl.storage.metrics import HISTOGRAMS, Row, histograms
@@ -27,7 +27,8 @@ def train_epochs(run: Run, state: State, callback: Callback | None = None) -> No
     policy = TrainWithModel(run)
     modes = [Clone(run), Collect(run), TrainOnReal(run), TrainModel(run), policy, Evaluate(run)]
     with ThreadPoolExecutor(1) as threads:
-        if state.model is not None and run.settings.trains_policy:
+        # On one core, two compilations at once would save no time and add up their memory.
+        if state.model is not None and run.settings.trains_policy and machine.cores() > 1:
             policy.compile_early(state, threads)
         run_epochs(run, modes, state, callback)
 
@@ -35,8 +36,8 @@ def train_epochs(run: Run, state: State, callback: Callback | None = None) -> No
 def run_epochs(
     run: Run, modes: Sequence[Mode], state: State, callback: Callback | None = None
 ) -> None:
-    counters = run.files.counters
-    for epoch in range(counters.epoch, run.settings.n_epochs):
+    counters, first_epoch = run.files.counters, run.files.counters.epoch
+    for epoch in range(first_epoch, run.settings.n_epochs):
         due = [mode for mode in modes if mode.steps(epoch)]
         for mode in due:
             stop.check()
@@ -52,6 +53,8 @@ def run_epochs(
             with restarter.training_loop(), precision:
                 span = Span(epoch, first, last - restarter.steps_to_go, last)
                 state = _run_mode(mode, state, span, restarter, closes_epoch=mode is due[-1])
+            if epoch == first_epoch:
+                machine.return_freed_memory()
         if counters.epoch == epoch:  # Nothing was left for its last mode to do.
             counters.close_epoch()
             run.files.save(state)

@@ -1,5 +1,6 @@
 """How much of the machine is ours, which under a scheduler is less than it has."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,12 @@ def check_memory(needed: int, what: str) -> None:
         raise UsageError(
             f"{what} need {needed / 1e9:,.1f} GB of memory; there are {ours / 1e9:,.1f} GB"
         )
+
+
+def return_freed_memory() -> None:
+    """Compiling takes up to a gigabyte, which glibc would keep until the process ends."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroup_limits() -> Iterator[int]:

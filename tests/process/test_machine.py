@@ -1,4 +1,6 @@
 import os
+import platform
+from pathlib import Path
 
 import pytest
 
@@ -29,3 +31,15 @@ def test_memory_for_each_cpu(monkeypatch):
 def test_cores_are_those_that_we_may_use(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 5, 9}, raising=False)
     assert machine.cores() == 3
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="others give it back by themselves")
+def test_freed_memory_goes_back_to_the_system():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    blocks = [b"x" * 50_000 for _ in range(2000)]
+    blocks = blocks[::100]  # What is left pins the heap, as after a compilation.
+    before = resident()
+    machine.return_freed_memory()
+    assert resident() < before - 50e6

@@ -11,11 +11,15 @@ Actions = Float[np.ndarray, "steps reals"]
 
 
 def evidence(rewards: Rewards, actions: Actions, has_endings: bool) -> float:
-    """Where most steps pay alike, only the others count, unless an ending makes each one matter."""
+    """Where most steps pay alike, only the others count, unless an ending makes each one matter.
+
+    A reward that merely goes on counts once, or one lucky start would end all exploring.
+    """
     if not has_endings and all(_only_effort(rewards[:n], actions[:n]) for n in (FIRST_STEPS, None)):
         return 0.0
     usual = np.median(rewards) if len(rewards) else 0
-    telling = len(rewards) if has_endings and usual else np.count_nonzero(rewards != usual)
+    news = (rewards != usual) & (np.diff(rewards, prepend=usual) != 0)
+    telling = len(rewards) if has_endings and usual else np.count_nonzero(news)
     return float(min(RARE_WORTH * telling, len(rewards)))
 
 

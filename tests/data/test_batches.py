@@ -128,7 +128,9 @@ def test_pieces_of_interleaved_streams_join_into_their_episodes():
     ("rewards", "terminated", "evidence"),
     [
         (np.arange(100), False, 100),
-        (np.arange(100) < 3, False, 30),
+        (np.isin(np.arange(100), [0, 20, 70]), False, 30),
+        (np.arange(100) < 40, False, 10),  # One lucky start, and a long rest at the goal.
+        (np.isin(np.arange(100) // 10, [2, 6]) - 1, False, 20),
         (np.full(100, -1), False, 0),
         (np.full(100, -1), True, 100),  # Then each step's cost tells how far the end is.
         (np.zeros(100), True, 0),

@@ -23,7 +23,7 @@ from simple_rl.networks.layers import MLP, Linear, parameter
 BANDS = 1, 2, 3, 5
 SIDE = 2 * len(BANDS) + 1
 # Of each band. A wide one sums many cells, and would drown what is near.
-WEIGHTS = np.float32([0.3, 0.55, 1, 1, 1, 1, 1, 0.55, 0.3])
+WEIGHTS = np.array([0.3, 0.55, 1, 1, 1, 1, 1, 0.55, 0.3], np.float32)
 FINDER_WIDTH = 8
 DOUBT = 0.01
 HASTE = 4.0  # A factor on logits, so that they keep up with layers that have many more weights.

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from click.testing import CliRunner
+from simple_rl_cli.commands import program
 
 import simple_rl
 from simple_rl.data.episodes import Episode, EpisodeStore
@@ -25,6 +27,13 @@ PROGRAM = [sys.executable, "-m", "simple_rl_cli"]
 def cli(*arguments, **options):
     command = [*PROGRAM, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def command(*arguments):
+    """What a command prints, from within this process."""
+    result = CliRunner().invoke(program, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def wait_until(condition, seconds=240):

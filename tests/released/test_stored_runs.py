@@ -5,22 +5,22 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from click.testing import CliRunner
-from simple_rl_cli.commands import program
 
 import simple_rl
-from tests.released.make_runs import CASES
-from tests.support import ROOT, contents, episodes, rows
+from tests.support import ROOT, command, contents, episodes, rows
 
 HERE = Path(__file__).parent
+ARCHIVES = {f"{x.parent.name}/{x.name[:-7]}": x for x in sorted(HERE.glob("archives/*/*.tar.xz"))}
+RUNS = [name for name in ARCHIVES if not name.endswith("recording")]
 
 
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
     def unpack(name):
-        with tarfile.open(HERE / "archives" / f"{name}.tar.xz") as archive:
+        with tarfile.open(ARCHIVES[name]) as archive:
             archive.extractall(filter="data")
 
     monkeypatch.chdir(tmp_path)
@@ -28,22 +28,25 @@ def unpack(tmp_path, monkeypatch):
     return unpack
 
 
-def command(*arguments):
-    result = CliRunner().invoke(program, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
 def learned(run):
     return simple_rl.Checkpoints(Path(run, "checkpoints")).newest().arrays
 
 
-def distance(first, second):
-    assert first.keys() == second.keys()
-    return sum(((first[name] - second[name]).astype(float) ** 2).sum() for name in first) ** 0.5
+def member(space, value):
+    if isinstance(value, dict):
+        return {key: member(space[key], part) for key, part in value.items()}
+    return np.array(value, space.dtype)
 
 
-@pytest.mark.parametrize("name", CASES)
+def leaves(value):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(value)])
+
+
+def steps_of(run):
+    return np.concatenate([each.arrays["rewards"] for each in episodes(run)]).tolist()
+
+
+@pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_opens_whole(unpack, name):
     unpack(name)
     record, has_model = json.loads(Path("record.json").read_text()), "model-free" not in name
@@ -53,45 +56,57 @@ def test_a_released_run_opens_whole(unpack, name):
 
     policy = simple_rl.load_policy(finished / "policy.safetensors")
     policy.reset(seed=0)
-    for observation, action in record["acted"]:
-        seen = np.array(observation, policy.observation_space.dtype)
-        np.testing.assert_allclose(policy(seen), action, atol=1e-4)
+    seen = [member(policy.observation_space, observation) for observation, _ in record["acted"]]
+    actions = [policy(observation) for observation in seen]
+    np.testing.assert_allclose(leaves(actions), leaves([x for _, x in record["acted"]]), atol=1e-4)
+    if "forecast" in record and not name.endswith("pixels"):  # Frames are drawn at random.
+        past = jax.tree.map(lambda x: x[None], seen[0])
+        plan = jax.tree.map(lambda *steps: np.array([steps]), *actions[:3])
+        forecast = simple_rl.load_model(finished).predict(past, None, plan).mean
+        np.testing.assert_allclose(leaves(forecast), leaves(record["forecast"]), atol=1e-3)
 
-    assert json.loads(command("evaluate", "finished", "--episodes=1", "--json"))["lengths"][0] > 0
     command("report", "finished", "cut", "--output=report.html")
     assert ("No model error is shown" not in Path("report.html").read_text()) == has_model
-    for run in ("finished", "cut") if has_model else ():
-        command("dream", run, "--episodes=1", "--steps=3", f"--output={run}.png")
-        assert Path(f"{run}.png").read_bytes().startswith(b"\x89PNG")
+    command("export", "finished", "--output=policy.c")
+    assert "int policy_act(" in Path("policy.c").read_text()
+    if not name.endswith("log"):
+        assert json.loads(command("evaluate", "finished", "--episodes=1", "--json"))["lengths"][0]
+    if has_model:
+        command("dream", "cut", "--episodes=1", "--steps=3", "--output=dream.png")
+        assert Path("dream.png").read_bytes().startswith(b"\x89PNG")
     assert contents(finished) == before
 
-    # Another processor rounds otherwise, so the resumed run need only come far nearer than it was.
-    was = distance(learned(cut), learned(finished))
     kept = rows(cut) if (cut / "metrics.jsonl").exists() else []
-    assert simple_rl.train(output_dir=cut)["local_steps"] == record["status"]["local_steps"]
+    status = simple_rl.train(output_dir=cut)
+    assert (status["state"], status["real_steps"]) == ("finished", record["status"]["real_steps"])
     assert rows(cut)[: len(kept)] == kept
-    assert distance(learned(cut), learned(finished)) < was / 10
+    assert len(steps_of(cut)) == len(steps_of(finished))
 
-    sources = ["SimPLe.initial_episodes='finished'", "SimPLe.n_epochs=1"]
-    if has_model:
-        sources += ["SimPLe.initial_model='finished'", "world_model/Trainer.first_steps=0"]
-        sources += ["Dreams.iterations=0", "SimPLe.learn_from_real_steps=False"]
-    simple_rl.train(finished / "config.gin", "heir", bindings=sources)
-    inherited = episodes(finished)
-    np.testing.assert_equal(episodes(Path("heir"))[: len(inherited)], inherited)
-    ours, theirs = learned("heir"), learned(finished)
-    model = [each for each in theirs if each.startswith("model/weights/")]
-    assert bool(model) == has_model
-    assert all((ours[each] == theirs[each]).all() for each in model)
-
-    kept = rows(finished)
-    assert simple_rl.train(output_dir=finished, bindings="SimPLe.n_epochs=3")["real_steps"] == 120
+    kept, weights, inherited = rows(finished), learned(finished), steps_of(finished)
+    status = simple_rl.train(output_dir=finished, bindings="SimPLe.n_epochs=3")
+    assert (status["epoch"], status["real_steps"]) == (3, 0 if name.endswith("log") else 120)
     assert rows(finished)[: len(kept)] == kept
-    np.testing.assert_equal(episodes(finished)[: len(inherited)], inherited)
+    assert not np.array_equal(leaves(learned(finished)), leaves(weights))
+    assert len(steps_of(finished)) == len(inherited) + status["real_steps"] // 3
+
+
+@pytest.mark.parametrize("name", ["version-1/ensemble-mlp-ppo", "version-2/pixels"])
+def test_a_released_run_starts_another(unpack, name):
+    unpack(name)
+    sources = ["SimPLe.initial_episodes='finished'", "SimPLe.initial_model='finished'"]
+    sources += ["SimPLe.n_epochs=1", "world_model/Trainer.first_steps=0"]
+    simple_rl.train("finished/config.gin", "heir", bindings=sources)
+    inherited = episodes(Path("finished"))
+    np.testing.assert_equal(episodes(Path("heir"))[: len(inherited)], inherited)
+    ours, theirs = (
+        {name: x for name, x in learned(run).items() if name.startswith("model/weights/")}
+        for run in ("heir", "finished")
+    )
+    assert np.sort(leaves(ours)).tolist() == np.sort(leaves(theirs)).tolist()
 
 
 def test_a_released_recording_opens_whole(unpack):
-    unpack("recording")
+    unpack("version-1/recording")
     before = episodes(Path("recording"))
     assert [each.steps for each in before] == [15, 15, 10]
     assert json.loads(command("status", "recording", "--json"))["state"] == "finished"

@@ -1,18 +1,21 @@
 """The `simple-rl` program."""
 
 import logging
+import signal
 import sys
 
 from simple_rl.process.errors import Error, Interrupted
 from simple_rl.process.signals import stop
 
-SAVES_ON_SIGNAL = ("train", "collect")
+# The commands that step an env, and what each says when a signal stops it.
+FAREWELLS = dict.fromkeys(["train", "collect"], str(Interrupted()))
+FAREWELLS["evaluate"] = "stopped by a signal"
 
 
 def main() -> None:
     # First of all, so that a signal during the slow imports is not fatal.
-    if sys.argv[1:2] and sys.argv[1] in SAVES_ON_SIGNAL:
-        stop.own_process()
+    if farewell := FAREWELLS.get("".join(sys.argv[1:2])):
+        stop.own_process(farewell)
     from .commands import program
 
     # As Python has it for stderr: a name that the terminal cannot show must not end the command.
@@ -26,5 +29,8 @@ def main() -> None:
     try:
         program(prog_name="simple-rl")
     except (Error, Interrupted, OSError) as error:
-        log.error("%s", error)
+        log.error("%s", farewell if isinstance(error, Interrupted) else error)
         sys.exit(getattr(error, "exit_code", 1))
+    finally:
+        if stop.hurried:
+            sys.exit(128 + signal.SIGINT)

@@ -64,13 +64,13 @@ class Cluster:
         )
         return sum(fitting) if wanted else math.inf
 
-    def host(self, resources: dict[str, float]) -> Host:
-        if not self.room(resources):
+    def host(self, settings: Env) -> Host:
+        if not self.room(resources := settings.resources or {}):
             raise NoRoom(
                 f"no node of the Ray cluster has Env.resources = {resources}; together they have "
                 f"{ {name: x for name, x in ray.cluster_resources().items() if ':' not in name} }"
             )
-        return Actor(self, resources)
+        return Actor(self, settings)
 
     def close(self) -> None:
         if self._ours:
@@ -106,7 +106,8 @@ class Cluster:
 
 
 class Actor(Host):
-    def __init__(self, cluster: Cluster, resources: dict[str, float]) -> None:
+    def __init__(self, cluster: Cluster, settings: Env) -> None:
+        resources = settings.resources or {}
         custom = {name: x for name, x in resources.items() if name not in ("CPU", "GPU", "memory")}
         options = {"num_cpus": resources.get("CPU", 0), "num_gpus": resources.get("GPU", 0)}
         options |= {"memory": resources["memory"]} if "memory" in resources else {}
@@ -114,7 +115,7 @@ class Actor(Host):
         self._actor = remote.options(
             **options, resources=custom, scheduling_strategy="SPREAD"
         ).remote()
-        self._cluster, self._resources = cluster, resources
+        self._cluster, self._resources, self._settings = cluster, resources, settings
         self._waiting_since: float | None = time.monotonic()  # For its place.
         cluster.actors.append(self)
 
@@ -139,12 +140,13 @@ class Actor(Host):
             stop.check()
             raise Lost(f"its actor was lost: {error}") from error
 
-    def close(self, seconds: float) -> None:
+    def close(self) -> None:
         if self in self._cluster.actors:
             self._cluster.actors.remove(self)
             with suppress(ray.exceptions.RayError):
-                self.send("close", None)
-                ray.wait([self._reply], timeout=seconds)
+                if ray.wait([self._reply], timeout=self._settings.patience)[0]:
+                    self.send("close", None)
+                    ray.wait([self._reply], timeout=self._settings.grace_seconds)
                 ray.kill(self._actor)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from simple_rl.envs import goals, spaces, wrappers
 from simple_rl.envs.making import EnvError, GymEnv
 from simple_rl.envs.spaces import MASK
-from simple_rl.process.errors import Error, Interrupted
+from simple_rl.process.errors import Error, Interrupted, UsageError
 
 # Their statistics move with every step, and a policy file does not hold them.
 STATEFUL = (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward)
@@ -47,11 +47,18 @@ class Hosted:
         both = env.observation_space, env.action_space
         for space in both:
             list(spaces.leaves(space))  # Refuses the kinds that we cannot describe.
+        for layer in _layers(env):
+            if isinstance(layer, STATEFUL) and layer.update_running_mean:
+                raise UsageError(
+                    f"the env is wrapped in {type(layer).__name__}, whose statistics move with "
+                    "every step: a resumed run or a deployed policy would get other numbers. "
+                    "Remove it, since observations and rewards are normalised anyway"
+                )
         return {
             "spaces": [spaces.to_json(space) for space in both],
             "time_limit": wrappers.time_limit(env),
             "has_goals": goals.has_goals(env),
-            "stateful": [type(x).__name__ for x in _layers(env) if isinstance(x, STATEFUL)],
+            "identity": (os.getpid(), id(env.unwrapped)),
         }
 
     def _reset(self, seed: int) -> tuple[Any, dict[str, Any]]:

@@ -13,10 +13,10 @@ from typing import Any
 import cloudpickle
 
 from simple_rl.envs.hosting import HostedHere
-from simple_rl.envs.making import EnvError
+from simple_rl.envs.making import Env, EnvError
 from simple_rl.process.errors import Error
 
-WORKER = "import sys; sys.path[:] = sys.argv[3:]; import simple_rl.envs.worker as w; w.main()"
+WORKER = "import sys; sys.path[:] = sys.argv[5:]; import simple_rl.envs.worker as w; w.main()"
 
 
 class Lost(EnvError):
@@ -41,8 +41,8 @@ class Host(abc.ABC):
     def receive(self) -> Any: ...
 
     @abc.abstractmethod
-    def close(self, seconds: float) -> None:
-        """Gives the env so long to finish and close, and then ends it."""
+    def close(self) -> None:
+        """Gives the env `Env.patience` to leave a request, and `Env.grace_seconds` to close."""
 
 
 def encoded(method: str, argument: Any) -> bytes:
@@ -68,19 +68,20 @@ class InProcess(Host):
     def receive(self) -> Any:
         return self._hosted.answer(*self._request)
 
-    def close(self, seconds: float) -> None:
+    def close(self) -> None:
         self._hosted.answer("close", None)
 
 
 class Worker(Host):
     """A new interpreter: forking JAX is unsafe, and spawning would run a user's script again."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Env) -> None:
         (self._connection, theirs), (watched, self._lifeline) = Pipe(), Pipe(duplex=False)
         with theirs, watched:
             ends = watched.fileno(), theirs.fileno()
+            numbers = map(str, [*ends, settings.patience, settings.grace_seconds])
             self._keeper = subprocess.Popen(
-                [sys.executable, "-c", WORKER, *map(str, ends), *map(os.path.abspath, sys.path)],
+                [sys.executable, "-c", WORKER, *numbers, *map(os.path.abspath, sys.path)],
                 pass_fds=ends,
                 stdout=2 if sys.stdout is sys.stderr else None,
                 start_new_session=True,  # So that what kills our process group spares the keeper.
@@ -97,7 +98,7 @@ class Worker(Host):
         with suppress(EOFError, OSError):
             if self._keeper.returncode is None:
                 return decoded(self._connection.recv_bytes())
-        self.close(1)
+        self.close()
         code = self._keeper.returncode
         number = -code if code < 0 else code - 128
         if number == signal.SIGKILL or (code < 0 and number == signal.SIGTERM):
@@ -105,15 +106,11 @@ class Worker(Host):
         how = f"of {signal.strsignal(number)}" if 0 < number < 32 else f"with exit code {code}"
         raise EnvError(f"its process died {how}")
 
-    def close(self, seconds: float) -> None:
+    def close(self) -> None:
         if self._connection.closed:
             return
         self._connection.close()
-        with self._lifeline, suppress(OSError):
-            try:
-                self._keeper.wait(seconds)
-            except subprocess.TimeoutExpired:
-                self._lifeline.send_bytes(b"")
+        self._lifeline.close()
         self._keeper.wait()
         with suppress(OSError):  # In case the keeper itself was killed.
             os.killpg(self._keeper.pid, signal.SIGKILL)

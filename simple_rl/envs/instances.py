@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,6 @@ from simple_rl.process.signals import stop
 
 log = logging.getLogger(__name__)
 WATCH_SECONDS = 0.1
-CLOSING_SECONDS, HURRIED_SECONDS = 10.0, 1.0
 
 
 class Instance:
@@ -23,19 +23,15 @@ class Instance:
     def __init__(self, host: Callable[[], Host], make: Callable[[], GymEnv], settings: Env) -> None:
         self._new_host, self._make, self._settings = host, make, settings
         self._host: Host | None = None
-        self._busy = False  # Whether a request is still unanswered.
+        self._closing = threading.Lock()
+        self._slowest_step = 0.0  # In seconds.
+        self.steps = 0  # Every call of the env's `step`, whatever came of it.
         self._foreseen: tuple[int, Any] | None = None
         self.stands_at: object = None  # Whoever means to go on from here leaves a mark.
         self.abandoned_at = math.inf  # When its work was called off, as by another env's failure.
 
     def describe(self) -> spaces.Spaces:
         self._opened()
-        for name in self._description["stateful"]:
-            log.warning(
-                "the env is wrapped in %s, whose statistics are not in the policy file and do not "
-                "resume. Remove it: observations and rewards are normalised anyway",
-                name,
-            )
         observation, action = map(spaces.from_json, self._description["spaces"])
         facts = (self._description[name] for name in ("time_limit", "has_goals"))
         return spaces.Spaces(observation, action, *facts)
@@ -53,7 +49,11 @@ class Instance:
 
     def step(self, action: Any) -> Any:
         self.stands_at = None
-        return self._ask(self._opened(), "step", action, self._settings.step_seconds)
+        host, began = self._opened(), time.monotonic()
+        self.steps += 1
+        result = self._ask(host, "step", action, self._settings.step_seconds)
+        self._slowest_step = max(self._slowest_step, time.monotonic() - began)
+        return result
 
     def judge(self, achieved: Any, desired: Any) -> Any:
         return self._ask(self._opened(), "judge", (achieved, desired))
@@ -62,12 +62,12 @@ class Instance:
         return self._ask(self._opened(), "render", None)
 
     def close(self) -> None:
-        host, self._host, self._foreseen, self.stands_at = self._host, None, None, None
-        if host:
-            usual = HURRIED_SECONDS if self._busy else max(CLOSING_SECONDS, self._settings.grace)
-            left = max(self._deadline() - time.monotonic(), HURRIED_SECONDS)
+        """Whichever thread calls it, it returns once the env is closed."""
+        with self._closing, stop.shielding(self._settings.grace_seconds):
+            host, self._host, self._foreseen, self.stands_at = self._host, None, None, None
             try:
-                host.close(min(usual, left))
+                if host:
+                    host.close()
             except Error as error:
                 log.warning("closing the env failed: %s", error)
 
@@ -82,17 +82,19 @@ class Instance:
         return self._host
 
     def _ask(self, host: Host, method: str, argument: Any, limit: float | None = None) -> Any:
-        self._busy, began = True, time.monotonic()
-        host.send(method, argument)
-        while not host.ready(WATCH_SECONDS):
-            if time.monotonic() > self._deadline():
-                if self._settings.grace:
-                    log.warning("the env's %s outlasted Env.grace_seconds, and is lost", method)
-                raise Interrupted
-            if limit and time.monotonic() > began + limit:
-                raise EnvError(f"its {method} took longer than Env.step_seconds = {limit:g}")
-        self._busy = False
-        return host.receive()
+        began, patience = time.monotonic(), self._patience(method)
+        with stop.granting(patience):
+            host.send(method, argument)
+            while not host.ready(WATCH_SECONDS):
+                given_up = min(stop.requested_at, self.abandoned_at) + patience
+                if stop.hurried or time.monotonic() > given_up:
+                    log.warning("the env's %s did not return in time for the stop", method)
+                    raise Interrupted
+                if limit and time.monotonic() > began + limit:
+                    raise EnvError(f"its {method} took longer than Env.step_seconds = {limit:g}")
+            return host.receive()
 
-    def _deadline(self) -> float:
-        return min(stop.requested_at, self.abandoned_at) + self._settings.grace
+    def _patience(self, method: str) -> float:
+        """An env that is only half made cannot be closed, and a slow step is no hung one."""
+        usual = max(self._settings.patience, 2 * self._slowest_step)
+        return min(math.inf if method == "make" else usual, self._settings.grace_seconds)

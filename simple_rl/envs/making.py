@@ -35,7 +35,7 @@ class Env:
     in_process: bool = False
     step_seconds: Positive | None = None
     retries: Count = 0
-    grace_seconds: Weight = 60.0  # For hardware to finish its step and close, after a stop signal.
+    grace_seconds: Weight = 60.0  # For `close`, and for hardware to finish its step at a stop.
     resources: dict[str, Any] | None = None  # Of each copy on Ray, such as {'CPU': 2}.
 
     def __post_init__(self) -> None:
@@ -46,8 +46,9 @@ class Env:
                 )
 
     @property
-    def grace(self) -> float:
-        return 0.0 if self.repeatable else self.grace_seconds
+    def patience(self) -> float:
+        """How long a stop waits for a call that seems to hang. A simulator can take it again."""
+        return min(1.0, self.grace_seconds) if self.repeatable else self.grace_seconds
 
 
 # These say where and how an env is run, and change no result.

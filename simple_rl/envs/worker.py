@@ -1,22 +1,32 @@
 """The program of a local worker. It serves until the trainer hangs up or dies."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from simple_rl.process import keeper
+from simple_rl.process.errors import Error
+
+EXITING_SECONDS = 10  # After `close`, for threads that the env left running.
 
 
 def main() -> None:
     lifeline, descriptor = map(int, sys.argv[1:3])
+    patience, grace = map(float, sys.argv[3:5])
     del sys.argv[1:]  # An env may parse them.
-    keeper.fork_worker(lifeline, descriptor)
-    from simple_rl.envs.hosting import Hosted  # After the fork, since NumPy starts threads.
+    hosted = None
+    with keeper.kept(lifeline, descriptor, patience, grace), suppress(EOFError, ConnectionError):
+        from simple_rl.envs.hosting import Hosted  # After the fork, since NumPy starts threads.
 
-    os.set_inheritable(descriptor, False)
-    connection, hosted = Connection(descriptor), Hosted()
-    with suppress(EOFError, ConnectionError):
+        os.set_inheritable(descriptor, False)
+        connection, hosted = Connection(descriptor), Hosted()
         while True:
             connection.send_bytes(hosted.reply(connection.recv_bytes()))
-    hosted.answer("close", None)
+    try:
+        if hosted:
+            hosted.answer("close", None)
+    except Error as error:
+        print(f"simple-rl: closing the env failed: {error}", file=sys.stderr)
+    signal.alarm(EXITING_SECONDS)

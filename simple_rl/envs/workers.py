@@ -34,7 +34,7 @@ class RealEnvs:
         self, settings: Env, factory: Factory | None = None, ray: str | None = None
     ) -> None:
         self.settings, self._stack = settings, ExitStack()
-        self._host: Callable[[], Host] = Worker
+        self._host: Callable[[], Host] = functools.partial(Worker, settings)
         self._room, self.remote = math.inf, bool(ray)
         self.instances: list[Instance] = []
         if factory is None:
@@ -42,7 +42,8 @@ class RealEnvs:
         if settings.in_process and (ray or settings.step_seconds):
             raise UsageError("Env.in_process cannot go with --ray or Env.step_seconds")
         try:
-            self._stack.enter_context(stop.granting(settings.grace))
+            stop.closers.append(self._close_envs)
+            self._stack.callback(stop.closers.remove, self._close_envs)
             there = self._join(ray) if ray else settings
             self._make = making.maker(there, factory)
             stays = making.is_callers(settings, factory)
@@ -58,8 +59,8 @@ class RealEnvs:
         from simple_rl.envs.actors import Cluster
 
         cluster = self._stack.enter_context(closing(Cluster(address, self.settings)))
-        resources = self.settings.resources or {}
-        self._host, self._room = functools.partial(cluster.host, resources), cluster.room(resources)
+        self._host = functools.partial(cluster.host, self.settings)
+        self._room = cluster.room(self.settings.resources or {})
         return cluster.settings_there(self.settings)
 
     def widen(self, count: int) -> None:
@@ -137,7 +138,11 @@ class RealEnvs:
                 thread.join()
 
     def close(self) -> None:
-        with self._stack, ThreadPoolExecutor(max(len(self.instances), 1)) as threads:
+        with self._stack:
+            self._close_envs()
+
+    def _close_envs(self) -> None:
+        with ThreadPoolExecutor(max(len(self.instances), 1)) as threads:
             threads.map(Instance.close, self.instances[1:])
             for first in self.instances[:1]:  # In this thread, which may be the one that made it.
                 first.close()

@@ -21,11 +21,13 @@ from simple_rl.pipeline.settings import Eval
 from simple_rl.policies.saved import load_policy
 from simple_rl.process import progress, seeds
 from simple_rl.process.errors import UsageError
+from simple_rl.process.signals import stop
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.metrics import Row
 from simple_rl.training import devices
 
 
+@stop.listening()
 @devices.set_up_jax()
 def evaluate(
     path: str | os.PathLike[str],

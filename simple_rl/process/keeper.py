@@ -5,20 +5,30 @@ The keeper is a process of its own, because a worker that is stuck in C can do n
 
 import ctypes
 import os
+import select
 import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from simple_rl.process.signals import SIGNALS
+from simple_rl.process.errors import Interrupted
+from simple_rl.process.signals import SIGNALS, silence_dead_streams
 
-ORPHAN_SECONDS = 2.0  # For a worker to close its env once the trainer has died.
+FINISHING_SECONDS = 0.5  # For a request to end by itself, once the trainer has hung up.
+INTERRUPT = signal.SIGVTALRM  # No scheduler sends it, and no env is likely to use it.
 SET_DEATH_SIGNAL, SET_SUBREAPER = 1, 36  # Options of Linux's prctl.
 
 
-def fork_worker(lifeline: int, connection: int) -> None:
-    """Returns only in the worker. A byte on the lifeline kills it at once, and its end soon."""
+@contextmanager
+def kept(lifeline: int, connection: int, patience: float, grace: float) -> Iterator[None]:
+    """Forks, and runs the block in the worker. When the lifeline ends, the block is interrupted.
+
+    The worker is killed unless it leaves the block within `patience` seconds of that, and then
+    ends within `grace` seconds.
+    """
+    notices, notify = os.pipe()
     for number in SIGNALS:  # They are the trainer's to handle, but a scheduler sends them to all.
         signal.signal(number, lambda *_: None)
     _prctl(SET_SUBREAPER, 1)  # Orphans come to us, even those that left the process group.
@@ -26,9 +36,34 @@ def fork_worker(lifeline: int, connection: int) -> None:
         _prctl(SET_DEATH_SIGNAL, signal.SIGKILL)
         os.register_at_fork(after_in_child=_heed_signals)
         os.close(lifeline)
+        signal.signal(INTERRUPT, _interrupt)
+        try:
+            with suppress(Interrupted):
+                yield
+        finally:
+            signal.signal(INTERRUPT, signal.SIG_IGN)
+            os.write(notify, b".")
+            silence_dead_streams()
         return
     os.close(connection)
-    threading.Thread(target=_watch, args=(lifeline, worker), daemon=True).start()
+
+    def wind_up() -> None:
+        os.read(lifeline, 1)
+        with suppress(ProcessLookupError):
+            if not select.select([notices], [], [], FINISHING_SECONDS)[0]:
+                os.kill(worker, INTERRUPT)
+            if select.select([notices], [], [], patience)[0]:
+                time.sleep(grace)
+                with suppress(OSError):
+                    os.write(2, b"simple-rl: the env's close outlasted Env.grace_seconds\n")
+            os.kill(worker, signal.SIGKILL)
+
+    threading.Thread(target=wind_up, daemon=True).start()
+    _exit_after(worker)
+
+
+def _exit_after(worker: int) -> None:
+    """With the worker's exit code, once all that it left behind is dead."""
     import psutil
 
     while (ended := os.wait())[0] != worker:
@@ -43,11 +78,8 @@ def fork_worker(lifeline: int, connection: int) -> None:
     os._exit(code if code >= 0 else 128 - code)
 
 
-def _watch(lifeline: int, worker: int) -> None:
-    if not os.read(lifeline, 1):
-        time.sleep(ORPHAN_SECONDS)
-    with suppress(ProcessLookupError):
-        os.kill(worker, signal.SIGKILL)
+def _interrupt(*_: object) -> None:
+    raise Interrupted
 
 
 def _heed_signals() -> None:

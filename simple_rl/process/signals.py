@@ -2,17 +2,19 @@
 
 import math
 import os
+import select
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from simple_rl.process.errors import Interrupted
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 PATIENCE_SECONDS = 3.0
+SAVING_SECONDS = 1.0  # After a second interrupt.
 
 
 class Stop:
@@ -20,8 +22,10 @@ class Stop:
 
     def __init__(self) -> None:
         self.requested_at = math.inf
-        self._grace = 0.0
         self.unsaved_work = False  # Set while leaving at once would lose training steps.
+        self.closers: list[Callable[[], None]] = []  # Called even when we leave by force.
+        self._graces: list[float] = []
+        self._active_at = self._shielded_until = -math.inf
         self._interrupts = 0
         self._listening = False
         os.register_at_fork(after_in_child=self._forget)
@@ -30,17 +34,34 @@ class Stop:
     def requested(self) -> bool:
         return self.requested_at < math.inf
 
+    @property
+    def hurried(self) -> bool:
+        """Whether Ctrl-C came twice."""
+        return self._interrupts > 1
+
     def request(self) -> None:
         self.requested_at = min(self.requested_at, time.monotonic())
 
     @contextmanager
     def granting(self, seconds: float) -> Iterator[None]:
-        """Within the block, a stop waits so much longer before it leaves by force."""
-        self._grace = seconds
+        """A stop gives the block so long before it leaves by force, and then time to save."""
+        self._graces.append(seconds)
+        self._active_at = time.monotonic()
         try:
             yield
         finally:
-            self._grace = 0.0
+            self._active_at = time.monotonic()
+            self._graces.remove(seconds)
+
+    @contextmanager
+    def shielding(self, seconds: float) -> Iterator[None]:
+        """As `granting`, and for so long not even a second Ctrl-C breaks into the block."""
+        self._shielded_until = time.monotonic() + seconds
+        try:
+            with self.granting(seconds):
+                yield
+        finally:
+            self._shielded_until = -math.inf
 
     def check(self) -> None:
         if self.requested:
@@ -61,7 +82,7 @@ class Stop:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def own_process(self) -> None:
+    def own_process(self, farewell: str) -> None:
         """For the command line: also leaves when a compilation or the env is slow to return.
 
         Python runs a handler only between two bytecodes of the main thread, but it writes to
@@ -70,13 +91,14 @@ class Stop:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
+        self._farewell = farewell
         self._listen()
         threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
 
     def _listen(self) -> None:
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # Or rendering would swallow TERM.
         self._listening = True
-        for number in SIGNALS:
+        for number in heeded():
             signal.signal(number, self._handle)
 
     def _forget(self) -> None:
@@ -89,8 +111,9 @@ class Stop:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         self.request()
+        silence_dead_streams()
         self._interrupts += number == signal.SIGINT
-        if self._interrupts > 1:
+        if self.hurried and time.monotonic() > self._shielded_until:
             raise KeyboardInterrupt
 
     def _watch(self, reader: int) -> None:
@@ -100,17 +123,43 @@ class Stop:
             interrupts += number == signal.SIGINT
             if number in SIGNALS:
                 threading.Thread(target=self._leave_soon, daemon=True).start()
-        os._exit(128 + signal.SIGINT)
+        time.sleep(SAVING_SECONDS)
+        self._leave(128 + signal.SIGINT)
 
     def _leave_soon(self) -> None:
         self.request()
         while self.unsaved_work or time.monotonic() < self._deadline():
             time.sleep(0.1)
-        os.write(2, f"simple-rl: {Interrupted()}\n".encode())
-        os._exit(Interrupted.exit_code)
+        silence_dead_streams()
+        os.write(2, f"simple-rl: {self._farewell}\n".encode())
+        self._leave(Interrupted.exit_code)
 
     def _deadline(self) -> float:
-        return self.requested_at + PATIENCE_SECONDS + self._grace
+        grace = max(self._graces.copy(), default=0)
+        return max(self.requested_at, self._active_at) + grace + PATIENCE_SECONDS
+
+    def _leave(self, code: int) -> None:
+        try:
+            for close in self.closers.copy():
+                close()
+        finally:
+            os._exit(code)
+
+
+def heeded() -> list[signal.Signals]:
+    """Under nohup, a hang-up stays ignored."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
+
+
+def silence_dead_streams() -> None:
+    """Once the terminal has hung up, a `print` would raise, and cut an env's `close` short."""
+    streams = select.poll()
+    for descriptor in (1, 2):
+        streams.register(descriptor, select.POLLOUT)
+    for descriptor, events in streams.poll(0):
+        if events & (select.POLLHUP | select.POLLERR):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 stop = Stop()

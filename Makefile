@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Wheels only, so that nothing needs a toolchain. gym is pure Python, and has no wheel.
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.txt \
+	--only-binary :all: --no-binary gym
+EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
 # The arithmetic, the formats and one tiny run. `make test` has the rest.
 QUICK_TESTS := tests/config tests/data tests/storage tests/process tests/networks tests/envs/test_codec.py \
 	tests/envs/test_making.py tests/logs/test_reading.py tests/learners/test_arithmetic.py \
@@ -8,68 +12,76 @@ QUICK_TESTS := tests/config tests/data tests/storage tests/process tests/network
 
 .PHONY: run install test check lint test-slurm test-ray soak scores suite suite-quick plants verdicts streams bench bench-quick pace overheads speed
 
-run: install
-	$(BIN)/simple-rl train --config cartpole
-
-install: .venv/installed
+run: .venv/installed
+	$(BIN)/simple-rl train --config cartpole --set Eval.episodes=10
 
 .venv/installed: setup.cfg requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[atari,box2d,dmc,gym,minari,minatar,mujoco,onnx,ray,render,dev]'
+	$(INSTALL) --editable .
 	touch $@
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+.venv/with-%: .venv/installed
+	$(INSTALL) --editable '.[$*]'
+	touch $@
 
-check: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
+install: .venv/with-dev
+	@for extra in $(EXTRAS); do \
+		$(MAKE) --silent .venv/with-$$extra 2> .venv/$$extra.log || \
+		echo "Skipping the extra $$extra and its tests: pip found no wheel (.venv/$$extra.log)"; \
+	done
 
-lint: install
+test: install lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
+
+check: install lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs $(QUICK_TESTS)
+
+lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slurm: install
+test-slurm: .venv/with-dev
 	$(BIN)/pytest -m slurm -rs tests/cli/test_slurm.py
 
-test-ray: install
+test-ray: .venv/with-dev .venv/with-ray
 	$(BIN)/pytest -m ray -rs tests/envs/test_ray.py
 
-suite: install
+suite: .venv/with-box2d .venv/with-dmc .venv/with-mujoco
 	$(BIN)/python -m scripts.suite $(ARGUMENTS)
 
-suite-quick: install
+suite-quick: .venv/with-dmc .venv/with-mujoco
 	$(BIN)/python -m scripts.suite --quick $(ARGUMENTS)
 
-plants: install
+plants: .venv/installed
 	$(BIN)/python -m scripts.plants --speed $(ARGUMENTS)
 
-verdicts: install
+verdicts: .venv/installed
 	$(BIN)/python -m scripts.verdicts
 
-streams: install
+streams: .venv/with-ray
 	$(BIN)/python -m scripts.streams
 
-soak: install
+soak: .venv/installed
 	$(BIN)/python -m scripts.soak
 
-scores: install
+scores: .venv/with-atari .venv/with-minatar .venv/with-mujoco
 	$(BIN)/python -m scripts.scores
 
-bench: install .venv-peers/installed
+bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m scripts.race
 
-bench-quick: install .venv-peers/installed
+bench-quick: .venv/installed .venv-peers/installed
 	$(BIN)/python -m scripts.race --timed 2 --seeds 2 --our-seeds 2
 
-pace: install .venv-peers/installed
+pace: .venv/with-mujoco .venv-peers/installed
 	$(BIN)/python -m scripts.pace $(ARGUMENTS)
 
-overheads: install
+overheads: .venv/installed
 	$(BIN)/python -m scripts.overheads
 
-speed: install
+speed: .venv/with-atari .venv/with-minatar .venv/with-mujoco
 	$(BIN)/python -m scripts.speed
 
 .venv-peers/installed: scripts/peers.txt

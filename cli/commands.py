@@ -171,11 +171,13 @@ def simulate(as_json: bool, **options: Any) -> None:
 @program.command()
 @click.argument("run_or_policy", type=PATH)
 @click.option("--output", type=PATH, required=True, help="An .onnx file, or a .c file with its .h.")
-def export(run_or_policy: Path, output: Path) -> None:
+@click.option("--name", default="policy", show_default=True, help="The prefix of the C names.")
+@click.option("--force", is_flag=True, help="Even if its verdict is worse or unsupported.")
+def export(**options: Any) -> None:
     """Write a policy in a form that runs without this package."""
     from simple_rl.export import writing
 
-    for path in writing.export(run_or_policy, output):
+    for path in writing.export(**options):
         click.echo(path)
 
 

@@ -1,5 +1,6 @@
 """A description as C99 that needs only math.h, and its header."""
 
+import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -8,18 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.export.description import Description
+from simple_rl.envs.fields import LARGEST
+from simple_rl.export.description import Description, Entry
 from simple_rl.export.program import Node, Program
+from simple_rl.policies.safety import NO_DATA
 
-SIGNATURE = "int policy_act(float *state, const float *observation, float *action)"
+SIGNATURE = "int {}_act(float *state, const float *observation, float *action)"
 MOST_RUNS = 8  # Of a copy. One that is less regular reads a table of indices.
+MOST_ON_STACK = 8192  # Bytes of scratch. More than this is static.
+FRAME_BYTES = 1024
 FORMULAS = {
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",
     "div": "{} / {}",
-    "max": "{0} > {1} ? {0} : {1}",
-    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} || isnan({0}) ? {0} : {1}",
+    "min": "{0} < {1} || isnan({0}) ? {0} : {1}",
     "lt": "{} < {} ? 1.0f : 0.0f",
     "le": "{} <= {} ? 1.0f : 0.0f",
     "eq": "{} == {} ? 1.0f : 0.0f",
@@ -28,30 +33,34 @@ FORMULAS = {
     "round": "rintf({})",
     **{name: f"{name}f({{}})" for name in ("exp", "log", "sqrt", "tanh", "floor")},
 }
+MARK = "/* A policy, written by simple-rl"  # How each of our files begins.
 HEADER = """\
-/* A policy, written by simple-rl. Call policy_act once in each step.
+{mark}. Call {name}_act once in each step.
+ *
+ * Verdict: {verdict}
+ * Period: {period}
+ * Actions:
+{action_lines}
+ * Observations, and the values that are accepted:
+{observation_lines}
  *
  * A state of zeros starts an episode. To say where the actuators stand at the start, set state[0]
  * to 2, and put their positions after it.
  *
- * It returns 0, or 1 for an observation that it refuses: one that is not finite, or that holds no
- * class where one belongs. It then leaves the state as it was, and repeats its last action.
+ * It returns 0, or 1 if it refuses to act: on an observation that is not finite, is outside the
+ * values above, is {no_data:g} for "no data", or holds no class where one belongs. It then repeats its
+ * last action, or at the start gives the middle of the range. Raise an alarm if that goes on.
+ *
+ * {scratch}
  *
  * Do not compile it with -ffast-math, which removes those checks.
  */
-#ifndef POLICY_H
-#define POLICY_H
+#ifndef {NAME}_H
+#define {NAME}_H
 
-#define POLICY_OBSERVATIONS {0}
-#define POLICY_ACTIONS {1}
-#define POLICY_STATE {2}
-#define POLICY_STACK_BYTES {stack}
+#include <math.h>
 
-/* The entries in order, as UTF-8. */
-#define POLICY_OBSERVATION_NAMES {{ \\
-{observations}}}
-#define POLICY_ACTION_NAMES {{ \\
-{actions}}}
+{macros}
 
 #ifdef __cplusplus
 extern "C"
@@ -60,10 +69,12 @@ extern "C"
 
 #endif
 """
+ON_STACK = "It keeps nothing between calls but the state, so threads may call it at once."
+STATIC = "Its {:,} bytes of scratch are static, not on the stack: only one call may run at a time."
 
 
-def content(description: Description) -> tuple[str, str]:
-    """The source, and the header."""
+def content(description: Description, name: str) -> tuple[str, str]:
+    """The source, and the header. `name` is the prefix of all that they declare."""
     program, tables = description.program, list[str]()
     offsets, room = _laid_out(program)
 
@@ -85,20 +96,61 @@ def content(description: Description) -> tuple[str, str]:
         elif node.operation != "input":
             lines += _arithmetic(number, node, at)
     action, state, refused = program.outputs
-    for name, number in (("action", action), ("state", state)):
-        lines.append(f"{_loop('i', program.nodes[number].size)} {name}[i] = {at(number, 'i')};")
-    body = [f"float v[{room}];", *lines, f"return {at(refused, '0')} > 0.5f;"]
+    for output, number in (("action", action), ("state", state)):
+        lines.append(f"{_loop('i', program.nodes[number].size)} {output}[i] = {at(number, 'i')};")
+    scratch = f"{'static ' * (4 * room > MOST_ON_STACK)}float v[{room}];"
+    unused = "(void)j, (void)k, (void)best;"
+    body = [scratch, "long i, j = 0, k = 0, best = 0;", unused, *lines, f"return {at(refused, '0')} > 0.5f;"]
+    signature = SIGNATURE.format(name)
     source = [
-        "/* A policy, written by simple-rl. Its header says how to call it. */\n#include <math.h>",
-        f"{SIGNATURE};",
+        f"{MARK}. Its header says how to call it. */\n#include <math.h>",
+        f"{signature};",
         *tables,
-        "\n".join([SIGNATURE, "{", *(f"    {line}" for line in body), "}\n"]),
+        "\n".join([signature, "{", *(f"    {line}" for line in body), "}\n"]),
     ]
-    observations, actions = (
-        "".join(f"    {_quoted(name)}, \\\n" for name in names) for names in description[1:3]
+    return "\n\n".join(source), _header(description, name, 4 * room)
+
+
+def _header(description: Description, name: str, scratch: int) -> str:
+    """`scratch` is in bytes."""
+    observations, actions, period = description.observations, description.actions, description.period
+    verdict, static = description.verdict or "none", scratch > MOST_ON_STACK
+    macros = {
+        **dict(zip(("OBSERVATIONS", "ACTIONS", "STATE"), description.sizes, strict=True)),
+        "STACK_BYTES": FRAME_BYTES + scratch * (not static),
+        "STATIC_BYTES": scratch * static,
+        "VERDICT": _quoted(verdict),
+        **({"PERIOD": _literal(period.length)} if period else {}),
+        "ACTION_REPEAT": description.action_repeat,
+        "OBSERVATION_NAMES": _initializer(_quoted(x.name) for x in observations),
+        "ACTION_NAMES": _initializer(_quoted(x.name) for x in actions),
+        "ACTION_LOW": _initializer(_literal(x.low) for x in actions),
+        "ACTION_HIGH": _initializer(_literal(x.high) for x in actions),
+        "ACTION_RATE": _initializer(_literal(x.rate) for x in actions),
+    }
+    return HEADER.format(
+        mark=MARK,
+        name=name,
+        NAME=name.upper(),
+        verdict=verdict,
+        period=f"{period.length:g} {period.unit}" if period else "as in training",
+        action_lines="\n".join(map(_comment, actions)),
+        observation_lines="\n".join(map(_comment, observations)),
+        no_data=NO_DATA,
+        scratch=STATIC.format(scratch) if static else ON_STACK,
+        macros="\n".join(f"#define {name.upper()}_{key} {x}" for key, x in macros.items()),
+        signature=SIGNATURE.format(name),
     )
-    texts = {"observations": observations, "actions": actions, "signature": SIGNATURE}
-    return "\n\n".join(source), HEADER.format(*description.sizes, stack=4 * room, **texts)
+
+
+def _comment(entry: Entry) -> str:
+    values = f"{entry.low:.12g} to {entry.high:.12g}" if entry.high < LARGEST else "any number"
+    rate = f", by at most {entry.rate:.12g} in a step" * math.isfinite(entry.rate)
+    return f" *   {_quoted(entry.name)}: {values}{rate}"
+
+
+def _initializer(values: Iterable[str]) -> str:
+    return "{ \\\n" + "".join(f"    {value}, \\\n" for value in values) + "}"
 
 
 def _laid_out(program: Program) -> tuple[dict[int, int], int]:
@@ -137,7 +189,7 @@ def _arithmetic(number: int, node: Node, at: Any) -> list[str]:
     else:
         found = best if node.operation == "largest" else "(float)best"
         search = f"{_loop('j', width)} best = {entry} > {best} ? j : best;" if width > 1 else ""
-        steps = ["long best = 0;", search, f"{result} = {found};", "(void)best;"]
+        steps = ["best = 0;", search, f"{result} = {found};"]
     return [f"{_loop('i', rows)} {{", *(f"    {step}" for step in steps), "}"]
 
 
@@ -171,7 +223,7 @@ def _runs(pairs: NDArray[np.int64]) -> list[NDArray[np.int64]]:
 
 
 def _loop(name: str, count: int) -> str:
-    return f"for (long {name} = 0; {name} < {count}; {name}++)"
+    return f"for ({name} = 0; {name} < {count}; {name}++)"
 
 
 def _table(declared: str, values: Iterable[str]) -> str:
@@ -185,14 +237,14 @@ def _table(declared: str, values: Iterable[str]) -> str:
     return f"static const {declared}[] = {{\n{rows}\n}};"
 
 
-def _literal(value: np.float32) -> str:
+def _literal(value: float | np.float32) -> str:
     if np.isfinite(value):
         return f"{value!s}f"
     return "NAN" if np.isnan(value) else "-" * bool(value < 0) + "INFINITY"
 
 
 def _quoted(name: str) -> str:
-    """Whatever could end the string, form a trigraph or open a comment is written in octal."""
+    """Whatever could end the string, form a trigraph or open or close a comment is written in octal."""
     escaped = re.sub(
         rb"[^\w .,:()[\]%+-]", lambda x: b"\\%03o" % x[0][0], name.encode(errors="replace")
     )

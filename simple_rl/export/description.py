@@ -1,5 +1,6 @@
 """One step of a deployed policy, as one JAX function. Each exported form is translated from it."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,25 +16,42 @@ from simple_rl.envs.fields import LARGEST, Field, ImageField
 from simple_rl.envs.layouts import FRAME, VECTOR
 from simple_rl.export.program import Program, translate
 from simple_rl.policies.distributions import Noise, Sampling
-from simple_rl.policies.saved import LoadedPolicy
+from simple_rl.policies.safety import ActionFilter, RangeCheck
+from simple_rl.policies.saved import LoadedPolicy, Period, Verdict
 
-# A state's first entry. The latest action follows it, and then the policy's carry.
+# A state's first entry, where any other value counts as `STANDING`. The latest action follows it,
+# and then the policy's carry.
 FRESH, UNDER_WAY, STANDING = 0.0, 1.0, 2.0
 
 Flat = Float[Array, " size"]
 
 
+class Entry(NamedTuple):
+    """Of an action, with its bounds; or of an observation, with the values that are accepted."""
+
+    name: str
+    low: float
+    high: float
+    rate: float = math.inf
+
+
 class Description(NamedTuple):
     program: Program  # From (observation, state) to (action, next state, refused).
-    observations: list[str]  # The name of each entry, or of a whole image.
-    actions: list[str]
+    observations: list[Entry]  # A whole image is one.
+    actions: list[Entry]
     sizes: tuple[int, int, int]  # Of an observation, an action and a state.
+    period: Period | None
+    action_repeat: int
+    verdict: Verdict | None
 
 
 def describe(loaded: LoadedPolicy) -> Description:
     policy, (seeing, acting) = loaded.network, loaded.codecs
     likeliest = Noise.on_host(policy.layout, np.random.default_rng(0), Sampling(temperature=0))
     observations, actions = (sum(x.size for x in _listed(codec)) for codec in loaded.codecs)
+    limits = ActionFilter(acting, np.float32)
+    # The forms list an action's entries in the space's order, and the network in the codec's.
+    order = np.concatenate([_entries(acting, field) for field in _listed(acting)])
 
     def begun(observation: Observations, before: Array) -> Any:
         return policy.begin(History.first(observation, before, policy.frames))
@@ -42,29 +60,42 @@ def describe(loaded: LoadedPolicy) -> Description:
     kept = jax.eval_shape(begun, shape, policy.layout.blank)
     ends = np.cumsum([1, actions, *(leaf.size for leaf in jax.tree.leaves(kept))])
 
-    def step(observation: Flat, state: Flat) -> tuple[Flat, Flat, Array]:
-        state = jnp.where(_finite(state), state, 0)
-        phase, latest, *stored = jnp.split(state, ends[:-1])
-        accepted = _acceptable(seeing, observation)
+    def step(observation: Flat, state: Flat) -> tuple[Flat, Flat, Bool[Array, ""]]:
+        [phase], latest, memory = jnp.split(state, ends[:2])
+        fresh, under_way = phase == FRESH, phase == UNDER_WAY
+        latest = latest[np.argsort(order)]
+        known = ~fresh & ((latest < 0) | (latest >= 0))  # Not NaN.
+        latest = limits.bounded(jnp.where(known, latest, limits.middle))
+        memory = jnp.where(_finite(memory), memory, 0)
+
+        accepted = _acceptable(seeing, loaded.range_check, observation)
         seen = _encoded(seeing, jnp.where(accepted, observation, 0))
         seen = jax.tree.map(lambda x: x[None], seen)
-        before = jnp.where(phase == STANDING, _encoded(acting, latest), policy.layout.blank)
-        leaves = zip(stored, jax.tree.leaves(begun(seen, before)), strict=True)
+        before = jnp.where(fresh, policy.layout.blank, limits.encode(latest))
+        stored = jnp.split(memory, ends[2:-1] - ends[1])
         carry = [
-            jnp.where(phase[0] == UNDER_WAY, old.reshape(new.shape).astype(new.dtype), new)
-            for old, new in leaves
+            jnp.where(under_way, old.reshape(new.shape).astype(new.dtype), new)
+            for old, new in zip(stored, jax.tree.leaves(begun(seen, before)), strict=True)
         ]
         carry = jax.tree.unflatten(jax.tree.structure(kept), carry)
         carry, decision = policy.act(carry, seen, likeliest)
-        action = _decoded(acting, decision.action[0])
-        parts = [jnp.full(1, UNDER_WAY), action, *jax.tree.leaves(carry)]
-        following = jnp.concatenate([x.ravel().astype(jnp.float32) for x in parts])
-        held = jnp.where(phase == FRESH, _decoded(acting, jnp.zeros(actions)), latest)
-        return jnp.where(accepted, action, held), jnp.where(accepted, following, state), ~accepted
+
+        acts = accepted & _finite(decision.action).all()
+        action = limits.decode(decision.action[0])
+        action = jnp.where(fresh, action, limits.rate_limited(action, latest))
+        action = jnp.where(acts, action, latest)[order]
+        # A held action is where the next move starts. A memory that gave no action is dropped.
+        phase = jnp.where(acts | (under_way & ~accepted), UNDER_WAY, STANDING)
+        following = jnp.concatenate([x.ravel().astype(jnp.float32) for x in jax.tree.leaves(carry)])
+        state = jnp.concatenate([phase[None], action, jnp.where(acts, following, memory)])
+        return action, state, ~acts
 
     sizes = observations, actions, int(ends[-1])
     program = translate(step, observations, sizes[2])
-    return Description(program, _names(seeing), _names(acting), sizes)
+    entries = _observation_entries(seeing, loaded.range_check), _action_entries(acting, limits)
+    return Description(
+        program, *entries, sizes, loaded.period, loaded.action_repeat, loaded.verdict
+    )
 
 
 def _listed(codec: Codec) -> list[Field]:
@@ -74,15 +105,41 @@ def _listed(codec: Codec) -> list[Field]:
     return [*listed, *([codec.beside] if codec.beside else [])]
 
 
-def _names(codec: Codec) -> list[str]:
-    names = []
+def _entries(codec: Codec, field: Field) -> NDArray[np.int64]:
+    """Its places in the codec's flat array."""
+    return np.array(codec.layout.parts[codec.fields.index(field)].entries, int)
+
+
+def _names(codec: Codec, field: Field) -> list[str]:
+    name = field.name.partition("/")[2] or codec.role[:-1]
+    if isinstance(field, ImageField):
+        return [f"{name}[{', '.join(f'0:{side}' for side in field.shape)}]"]
+    return [name + (str(list(at)) if at else "") for at in np.ndindex(field.shape)]
+
+
+def _observation_entries(codec: Codec, check: RangeCheck) -> list[Entry]:
+    entries: list[Entry] = []
     for field in _listed(codec):
-        name = field.name.partition("/")[2] or codec.role[:-1]
+        ends: Any = field.low, field.high
         if isinstance(field, ImageField):
-            names.append(f"{name}[{', '.join(f'0:{side}' for side in field.shape)}]")
-        else:
-            names += [name + (str(list(at)) if at else "") for at in np.ndindex(field.shape)]
-    return names
+            ends = -LARGEST, LARGEST
+        elif not field.discrete:
+            ends = (end[_entries(codec, field)] for end in (check.low, check.high))
+        entries += map(Entry, _names(codec, field), *map(_decimals, ends))
+    return entries
+
+
+def _action_entries(codec: Codec, limits: ActionFilter) -> list[Entry]:
+    entries: list[Entry] = []
+    for field in _listed(codec):
+        numbers = field.low, field.high, limits.rates[_entries(codec, field)]
+        entries += map(Entry, _names(codec, field), *map(_decimals, numbers))
+    return entries
+
+
+def _decimals(values: Any) -> list[float]:
+    """As they were typed: a float32's 0.1 is 0.1."""
+    return [float(str(value)) for value in np.ravel(values)]
 
 
 def _parts(codec: Codec, flat: Flat) -> dict[Field, Array]:
@@ -91,16 +148,19 @@ def _parts(codec: Codec, flat: Flat) -> dict[Field, Array]:
     return {field: part.reshape(field.shape) for field, part in zip(fields, parts, strict=True)}
 
 
-def _finite(values: Array) -> Bool[Array, ""]:
-    return (jnp.abs(values) < LARGEST).all()
+def _finite(values: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
+    return jnp.abs(values) < LARGEST
 
 
-def _acceptable(codec: Codec, flat: Flat) -> Bool[Array, ""]:
-    accepted = _finite(flat)
-    for field, part in _parts(codec, flat).items():
+def _acceptable(codec: Codec, check: RangeCheck, flat: Flat) -> Bool[Array, ""]:
+    parts, accepted, reals = _parts(codec, flat), _finite(flat).all(), []
+    for field in codec.flat_fields:
+        part = parts[field]
         if field.discrete:
             accepted &= (part == part.round().clip(*_floats(field.low, field.high))).all()
-    return accepted
+        else:
+            reals.append(part.ravel())
+    return accepted & check(jnp.concatenate(reals)).all() if reals else accepted
 
 
 def _encoded(codec: Codec, flat: Flat) -> Any:
@@ -112,17 +172,6 @@ def _encoded(codec: Codec, flat: Flat) -> Any:
         return jnp.concatenate(scaled)
     frame = codec.joined([camera.framing.traced(parts[camera]) for camera in codec.cameras])
     return {FRAME: frame, VECTOR: jnp.concatenate(scaled)} if codec.layout.mixed else frame
-
-
-def _decoded(codec: Codec, flat: Flat) -> Flat:
-    entries = dict(zip(codec.fields, codec.layout.parts, strict=True))
-    values = []
-    for field in _listed(codec):
-        scale, offset, low, high = _floats(field.scale, field.offset, field.low, field.high)
-        at = entries[field].entries
-        value = flat[at.start : at.stop].reshape(field.shape) * scale + offset
-        values.append((value.round() if field.whole else value).clip(low, high).ravel())
-    return jnp.concatenate(values)
 
 
 def _floats(*arrays: Any) -> list[NDArray[np.float32]]:

@@ -1,6 +1,7 @@
 """A description as an ONNX model. Each node's result is [batch, size]."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -15,33 +16,48 @@ except ImportError as error:
     raise missing_extra("export to ONNX", "onnx") from error
 
 OPSET, FORMAT = 13, 7  # Old enough for the runtimes on boards.
-INPUTS, OUTPUTS = ("observation", "state"), ("action", "next_state")
+INPUTS, OUTPUTS = ("observation", "state"), ("action", "next_state", "refused")
 COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 
 
-def content(description: Description) -> bytes:
-    graph, names = _Graph(), dict[int, str]()
+def content(description: Description, name: str) -> bytes:
+    graph, results = _Graph(), dict[int, str]()
     for number, node in description.program.nodes.items():
-        names[number] = graph.result(node, [names[x] for x in node.inputs])
-    for name, number in zip(OUTPUTS, description.program.outputs, strict=False):
-        graph.nodes.append(helper.make_node("Identity", [graph.batched(names[number])], [name]))
+        results[number] = graph.result(node, [results[x] for x in node.inputs])
+    for output, number in zip(OUTPUTS, description.program.outputs, strict=True):
+        graph.nodes.append(helper.make_node("Identity", [graph.batched(results[number])], [output]))
     observations, actions, state = description.sizes
     inputs, outputs = (
         [
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", size])
-            for name, size in zip(each, (first, state), strict=True)
+            helper.make_tensor_value_info(each, TensorProto.FLOAT, ["batch", size])
+            for each, size in zip(names, sizes, strict=True)
         ]
-        for each, first in ((INPUTS, observations), (OUTPUTS, actions))
+        for names, sizes in ((INPUTS, (observations, state)), (OUTPUTS, (actions, state, 1)))
     )
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
+        helper.make_graph(graph.nodes, name, inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=FORMAT,
         producer_name="simple-rl",
     )
-    entries = {"observation": description.observations, "action": description.actions}
-    helper.set_model_props(model, {x: json.dumps(entries[x], ensure_ascii=False) for x in entries})
+    metadata = {key: json.dumps(x, ensure_ascii=False) for key, x in _metadata(description).items()}
+    helper.set_model_props(model, metadata)
     return bytes(model.SerializeToString())
+
+
+def _metadata(description: Description) -> dict[str, Any]:
+    observations, actions, period = description.observations, description.actions, description.period
+    return {
+        "observation": [x.name for x in observations],
+        "action": [x.name for x in actions],
+        "accepted": [[x.low, x.high] for x in observations],
+        "bounds": [[x.low, x.high] for x in actions],
+        "rates": [x.rate if math.isfinite(x.rate) else None for x in actions],
+        "period": period and period.length,
+        "period_unit": period and period.unit,
+        "action_repeat": description.action_repeat,
+        "verdict": description.verdict,
+    }
 
 
 class _Graph:

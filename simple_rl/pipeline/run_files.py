@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from simple_rl.data.episodes import EpisodeStore
+from simple_rl.data.episodes import INITIAL, EpisodeStore
 from simple_rl.envs.codec import Codecs
 from simple_rl.pipeline.settings import Resolved
 from simple_rl.pipeline.state import POLICY_WEIGHTS, State
-from simple_rl.policies.saved import policy_bytes, portable
+from simple_rl.policies.safety import DataRange
+from simple_rl.policies.saved import Period, policy_bytes, portable, with_verdict
 from simple_rl.process.errors import DamageError, Error
 from simple_rl.process.signals import stop
 from simple_rl.storage import archive, files, metrics, trees
@@ -34,6 +35,7 @@ class RunFiles:
     def __init__(self, directory: RunDirectory, resolved: Resolved) -> None:
         self.directory, self._resolved = directory, resolved
         self._saved_at = time.monotonic()
+        self._ranges: dict[tuple[int, int], DataRange] = {}  # By epoch, and its number of steps.
         self.journal = Journal(directory.checkpoints, directory.metrics, self._read_logs)
         self._modes = None  # The Restarter's record, unless it is damaged.
         with suppress(DamageError):
@@ -53,6 +55,7 @@ class RunFiles:
     ) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
         directory, resolved, self._codecs = self.directory, self._resolved, codecs
+        self._period = Period.of_log(facts)
         with directory.signed():
             folders, n_epochs = list(map(str, resolved.folders)), resolved.settings.n_epochs
             manifest = Manifest(
@@ -130,8 +133,21 @@ class RunFiles:
         check_finite(arrays)
         weights, env = trees.under(POLICY_WEIGHTS, arrays), portable(settings.env)
         facts = self._codecs, settings.eval.temperature, env, bool(settings.log.files)
-        content = policy_bytes(weights, settings.policy, *facts)
-        files.write_if_changed(directory.best_policy if best else directory.policy, content)
+        content = policy_bytes(weights, settings.policy, *facts, self._data_range(), self._period)
+        path = directory.best_policy if best else directory.policy
+        with suppress(Error, FileNotFoundError):
+            if with_verdict(path, None) == content:  # The same policy keeps its verdict.
+                return
+        files.write_atomically(path, content)
+
+    def _data_range(self) -> DataRange:
+        """Of the real steps up to this epoch. Each epoch's are read once."""
+        codec, from_log = self._codecs.observation, bool(self._resolved.settings.log.files)
+        keys = [(x, self.episodes.steps(x)) for x in range(INITIAL, self.counters.epoch + 1)]
+        for epoch, steps in {*keys} - {*self._ranges}:
+            records = (record.arrays for record in self.episodes.records(epoch))
+            self._ranges[epoch, steps] = DataRange.of(codec, records, from_log)
+        return DataRange.union(self._ranges[key] for key in keys)
 
     def _read_logs(self, checkpoint: Checkpoint) -> None:
         directory, counters = self.directory, Counters(**checkpoint.notes)

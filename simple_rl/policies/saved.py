@@ -1,22 +1,30 @@
 """`policy.safetensors`: all that a policy needs to act, and nothing that could run code."""
 
 import dataclasses
+import functools
 import hashlib
+import operator
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
+from simple_rl.data.batches import Observations
+from simple_rl.envs import spaces
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.fields import flat_mask
+from simple_rl.envs.layouts import vector_of
 from simple_rl.envs.making import HOSTING, Env, names_code
 from simple_rl.envs.spaces import MASK
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
+from simple_rl.policies.safety import NO_DATA, ActionFilter, DataRange, ObservationRefused, RangeCheck
 from simple_rl.policies.towers import ARCHITECTURES
 from simple_rl.process import seeds
 from simple_rl.process.errors import UsageError
@@ -27,6 +35,22 @@ from simple_rl.storage.directory import RunDirectory
 # The env's other settings are written only if set, so that a policy's bytes outlive a new one.
 FIRST = ("id", "kwargs", "legacy_gym", "repeatable", "atari_100k")
 
+Verdict = Literal["better", "not shown", "worse", "unsupported"]
+
+
+class Period(NamedTuple):
+    """The time between two calls of a policy."""
+
+    length: float
+    unit: str
+
+    @classmethod
+    def of_log(cls, facts: dict[str, Any] | None) -> Self | None:
+        """`facts` are as `Manifest.log`."""
+        if not facts or not facts["period"]:
+            return None
+        return cls(facts["period"], "seconds" if facts["dated"] else "units of the log's time")
+
 
 def policy_bytes(
     weights: Arrays,
@@ -35,6 +59,8 @@ def policy_bytes(
     temperature: float,
     env: Env,
     from_log: bool = False,
+    data_range: DataRange | None = None,
+    period: Period | None = None,
 ) -> bytes:
     record: Any = settings
     notes = {
@@ -46,7 +72,18 @@ def policy_bytes(
             name: x for name, x in vars(env).items() if name in FIRST or x != getattr(Env, name)
         },
     }
-    return archive.pack("policy", weights, notes | ({"log": True} if from_log else {}))
+    ends = data_range and np.nan_to_num(np.array(data_range, np.float32)).tolist()  # JSON lacks inf.
+    optional = {"log": from_log, "range": ends, "period": period}
+    return archive.pack("policy", weights, notes | {name: x for name, x in optional.items() if x})
+
+
+def with_verdict(path: Path, verdict: Verdict | None) -> bytes:
+    """The bytes of this policy file, with the verdict in the place of any that it has."""
+    if verdict not in (*get_args(Verdict), None):
+        raise ValueError(f"{verdict!r} is no verdict")
+    weights, notes = archive.unpack("policy", path.read_bytes(), path)
+    notes.pop("verdict", None)
+    return archive.pack("policy", weights, notes | ({"verdict": verdict} if verdict else {}))
 
 
 class LoadedPolicy:
@@ -71,28 +108,97 @@ class LoadedPolicy:
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
         self.network = trees.from_arrays(template, arrays)
         self.player = acting.player(self.network, Sampling(self.temperature))
-        self._from_log = notes.get("log", False)
+        self.verdict: Verdict | None = notes.get("verdict")
+        self.period = Period(*notes["period"]) if "period" in notes else None
+        self._from_log, layout = notes.get("log", False), self.codecs.observation.layout
+        data = notes.get("range") or _range_of_normalizer(arrays, layout.reals)
+        self.range_check = RangeCheck(layout, DataRange(*np.array(data, float)), self._from_log)
+        self._filter = ActionFilter(self.codecs.action, np.float64)
         self.reset()
 
     def reset(self, seed: int | None = None, action: Any = None) -> None:
         """Begins an episode. With the env's seed, it samples just as an evaluation would.
 
         `action` says where the actuators stand, so that the first move keeps `Limits.rate` too.
+        A position past its bounds counts as the bound.
         """
-        seed, codec = secrets.randbits(31) if seed is None else int(seed), self.codecs.action
-        standing = None if action is None else codec.encode_one(codec.split(action))
-        self._choose = self.player(seeds.derive(seed, "actions"), (), standing)
+        standing = None if action is None else self._standing(action)
+        self._seed = seeds.derive(secrets.randbits(31) if seed is None else int(seed), "actions")
+        self._begin(standing)
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
-        seeing, acting = self.codecs
-        arrays = seeing.split(observation, mask=mask)
-        if mask is not None and not acting.layout.mask:
+        """Raises `ObservationRefused` on a failed sensor, and keeps its memory as it was."""
+        if mask is not None and not self.codecs.action.layout.mask:
             raise ValueError("this policy was trained without action masks, and takes none")
-        if mask is not None and not seeing.beside:
-            [own] = (field for field in seeing.fields if field.path == (MASK,))
+        try:
+            seen = self._checked(observation, mask)
+        except ValueError as error:
+            if self._latest is None:  # The next move starts from the action that is held.
+                self._begin(self._filter.middle)
+            raise ObservationRefused(str(error), self._member(self._latest)) from None
+        proposed = self._choose(seen)
+        if not np.isfinite(proposed).all():  # Its memory would keep the fault.
+            self._begin(self._filter.middle if self._latest is None else self._latest)
+            raise ObservationRefused("the network's action is not finite", self._member(self._latest))
+        action = self._filter.decode(proposed)
+        if self._latest is not None:
+            action = self._filter.rate_limited(action, self._latest)
+        self._latest = action
+        return self._member(action)
+
+    def _begin(self, standing: NDArray[np.float64] | None) -> None:
+        before = None if standing is None else self._filter.encode(standing).astype(np.float32)
+        self._choose, self._latest = self.player(self._seed, (), before), standing
+
+    def _standing(self, action: Any) -> NDArray[np.float64]:
+        codec = self.codecs.action
+        fields = {field.path: field for field in codec.fields}
+
+        def clipped(path: spaces.Path) -> Any:
+            part = np.asarray(functools.reduce(operator.getitem, path, action))
+            return part.clip(fields[path].low, fields[path].high).reshape(part.shape)
+
+        with suppress(LookupError, TypeError, ValueError):  # `split` says what is wrong with it.
+            action = spaces.assemble(codec.space, clipped)
+        return np.concatenate([x.ravel() for x in codec.split(action).values()], dtype=float)
+
+    def _checked(self, observation: Any, mask: Any) -> Observations:
+        """The network's input. The ValueError says what is wrong with the observation."""
+        codec, check = self.codecs.observation, self.range_check
+        arrays = codec.split(observation, mask=mask)
+        if mask is not None and not codec.beside:
+            [own] = (field for field in codec.fields if field.path == (MASK,))
             arrays[own.name] = own.check(flat_mask(mask).reshape(own.shape))
-        action = acting.decode(self._choose(seeing.encode_one(arrays)))
-        return {name: float(x) for name, x in action.items()} if self._from_log else action
+        seen = codec.encode_one(arrays)
+        reals = vector_of(seen).ravel()[: codec.layout.reals]
+        for at in np.flatnonzero(~check(reals)):
+            why = f"is outside {check.low[at]:.4g} to {check.high[at]:.4g}"
+            why = "stands for no data" if reals[at] == NO_DATA else why
+            raise ValueError(
+                f"{codec.labels()[at]} holds {reals[at]:g}, which {why}; has its sensor failed?"
+            )
+        return seen
+
+    def _member(self, action: Any) -> Any:
+        """A flat action as the caller gets it."""
+        codec = self.codecs.action
+        member = codec.member(
+            {
+                field.name: action[part.entries].reshape(field.shape).astype(field.dtype)
+                for field, part in zip(codec.fields, codec.layout.parts, strict=True)
+            }
+        )
+        return {name: float(x) for name, x in member.items()} if self._from_log else member
+
+
+def _range_of_normalizer(weights: Arrays, reals: int) -> DataRange:
+    """For a file that holds no range: three deviations about the mean, if those were measured."""
+    for name, mean in weights.items():
+        if re.search(r"\b(normalizer|observations)/mean$", name):
+            scale = weights[name.removesuffix("mean") + "scale"]
+            if mean.any() or (scale != 1).any():
+                return DataRange(mean - 3 * scale, mean + 3 * scale)
+    return DataRange(np.zeros(reals), np.zeros(reals))
 
 
 def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:

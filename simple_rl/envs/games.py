@@ -3,6 +3,8 @@
 import importlib
 import os
 import re
+import sys
+from ctypes.util import find_library
 from typing import Any
 
 import gymnasium
@@ -16,6 +18,9 @@ FAMILIES = {
     "MinAtar": ("minatar", "minatar.gym"),
     "dm_control": ("dmc", "dm_control"),
 }
+# MuJoCo's OpenGL backends that need no display, and the system's library for each.
+HEADLESS = {"egl": "EGL", "osmesa": "OSMesa"}
+MUJOCO_MODULES = ("shimmy.dm_control", "gymnasium.envs.mujoco")
 FRAME_SKIP, MOST_NO_OPS = 4, 30
 # The wrapper does the skipping. A game is cut after 30 minutes, at 60 frames a second.
 ATARI_100K = {
@@ -34,16 +39,50 @@ def register(env_id: str) -> None:
     known = any(spec.namespace == namespace for spec in gymnasium.registry.values())
     if namespace in FAMILIES and not known:
         extra, name = FAMILIES[namespace]
-        if namespace == "dm_control" and not os.environ.get("DISPLAY"):
-            os.environ.setdefault("MUJOCO_GL", "disable")  # Or it would look for a screen.
         try:
-            module = importlib.import_module(name)
             if namespace == "dm_control":
+                _load_opengl()
                 importlib.import_module("shimmy")
+            module = importlib.import_module(name)
         except ImportError as error:
             raise missing_extra(f"the env {env_id}", extra) from error
         if namespace == "MinAtar":  # The others register their envs as they are imported.
             module.register_envs()
+
+
+def choose_opengl(rendering: bool) -> None:
+    """MuJoCo's default backend needs a display, which Linux may lack. The user's choice stands."""
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        usable = (name for name, library in HEADLESS.items() if rendering and find_library(library))
+        os.environ.setdefault("MUJOCO_GL", next(usable, "disable"))
+
+
+def _load_opengl() -> None:
+    """dm_control does so as it is imported, and shimmy would hide a failure."""
+    choose_opengl(rendering=False)
+    try:
+        importlib.import_module("dm_control.mujoco")
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:
+        raise _cannot_render(error) from error
+
+
+def _cannot_render(error: Exception) -> UsageError:
+    return UsageError(
+        f"MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')}: {error}\n"
+        "Without a display, install EGL or OSMesa, and set MUJOCO_GL to egl or osmesa"
+    )
+
+
+class MuJoCoRendering(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Each OpenGL backend fails in a way of its own, and none says what to do."""
+
+    def render(self) -> Any:
+        try:
+            return self.env.render()
+        except Exception as error:
+            raise _cannot_render(error) from error
 
 
 class Atari100k(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -88,4 +127,7 @@ class FreshMinAtar(gymnasium.Wrapper[Any, Any, Any, Any]):
 def wrapped(env: gymnasium.Env[Any, Any], atari_100k: bool) -> gymnasium.Env[Any, Any]:
     if atari_100k:
         return Atari100k(env)
-    return FreshMinAtar(env) if type(env.unwrapped).__module__ == "minatar.gym" else env
+    module = type(env.unwrapped).__module__
+    if module.startswith(MUJOCO_MODULES) and env.render_mode:
+        return MuJoCoRendering(env)
+    return FreshMinAtar(env) if module == "minatar.gym" else env

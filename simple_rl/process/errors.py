@@ -1,6 +1,7 @@
 """The ways in which a command ends early, each with its exit code."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -40,6 +41,9 @@ def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def missing_extra(need: str, extra: str) -> UsageError:
-    return UsageError(
-        f"{need} needs the extra '{extra}': in the simple-rl checkout, run pip install '.[{extra}]'"
-    )
+    """Names the extra's own packages, which install however this one was installed."""
+    from importlib import metadata  # It is slow to import, and every command imports this module.
+
+    requirements = [line.partition(";") for line in metadata.requires("simple-rl-jax") or ()]
+    packages = [name.strip() for name, _, marker in requirements if f'"{extra}"' in marker]
+    return UsageError(f"{need} needs the extra '{extra}': run pip install {shlex.join(packages)}")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from simple_rl.envs import games
 from simple_rl.process.errors import UsageError
 from simple_rl.storage import files
 
@@ -34,6 +35,7 @@ def filming(path: Path | None) -> Iterator[Callable[[Any], None] | None]:
     files.check_output(path, FORMATS)
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # So that a node needs no display.
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    games.choose_opengl(rendering=True)
     frames: list[Image.Image] = []
 
     def add(frame: Any) -> None:

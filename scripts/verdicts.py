@@ -20,7 +20,6 @@ LOGS = {
     "short": (300, 1.0, True),
     "one setpoint": (5000, 6.0, False),
 }
-SAYS = {"better": "better", "worse": "worse", "unknown": "not shown", "unsupported": "log too poor"}
 
 
 def row(name: str, log: str, seed: int, folder: Path) -> list[str]:
@@ -36,7 +35,7 @@ def row(name: str, log: str, seed: int, folder: Path) -> list[str]:
     case = Case.read(run)
     assert case.trial is not None
     logged_error, expected, high, low = (f"{-x:.3g}" for x in case.trial[:4])
-    said = SAYS[verdict(case)[0].kind]
+    said = str(verdict(case)[0].outcome)
     return [
         name,
         log,

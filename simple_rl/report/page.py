@@ -20,7 +20,7 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.process.errors import UsageError
 from simple_rl.report import analysis, plant_figures, plant_verdict, plots
 from simple_rl.report.summary import findings
-from simple_rl.report.verdict import Evidence, real_returns, series, verdict
+from simple_rl.report.verdict import Errors, Evidence, series, verdict
 from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
@@ -105,20 +105,22 @@ def _run_section(run: Run) -> dict[str, Any]:
     trust = series(
         run.evidence.rows, "policy", "trust", "real_steps" if run.status["real_steps"] else "epoch"
     )
-    returns, errors, *trusts, times = figure.subplots(1, 3 + bool(trust))
+    returns, forecasts, *trusts, times = figure.subplots(1, 3 + bool(trust))
     for axis in trusts:
         axis.plot(list(trust), list(trust.values()), ".-", color=plots.DREAMED)
         label = "real steps" if run.status["real_steps"] else "epoch"
         axis.set(title="Trust in the model", xlabel=label, ylim=(0, 1.02))
     _dreamed_beside_real(returns, run)
     _time_by_mode(times, run.evidence.rows)
-    note = None
+    note, errors = None, {}
     try:
-        _model_error(errors, TrainedWorld(run.path))
+        errors = analysis.error_by_horizon(TrainedWorld(run.path))
+        _model_error(forecasts, errors)
     except UsageError as error:
         note = f"No model error is shown: {error}."
-        errors.set_axis_off()
-    return vars(run) | {"picture": _picture(figure), "verdict": verdict(run.evidence), "note": note}
+        forecasts.set_axis_off()
+    found = verdict(run.evidence, errors)
+    return vars(run) | {"picture": _picture(figure), "verdict": found, "note": note}
 
 
 def _curves(groups: dict[str, list[Run]]) -> Figure:
@@ -150,7 +152,7 @@ def _across_seeds(members: list[Run], mode: str) -> Any:
 
 def _dreamed_beside_real(axis: Axes, run: Run) -> None:
     dreamed = series(run.evidence.rows, "policy", "dreamed_return")
-    real = real_returns(run.evidence.rows, run.evidence.comparable_return)
+    real = run.evidence.real_returns
     axis.plot(list(real), list(real.values()), ".-", color=plots.REAL, label="real")
     axis.plot(list(dreamed), list(dreamed.values()), ".--", color=plots.DREAMED, label="dreamed")
     axis.set(
@@ -160,8 +162,7 @@ def _dreamed_beside_real(axis: Axes, run: Run) -> None:
     axis.legend()
 
 
-def _model_error(axis: Axes, world: TrainedWorld) -> None:
-    curves = analysis.error_by_horizon(world)
+def _model_error(axis: Axes, curves: Errors) -> None:
     for marker, (part, (model, baseline)) in zip(".x", curves.items(), strict=False):
         horizons, of = np.arange(1, len(model) + 1), f" ({part})" * (len(curves) > 1)
         axis.plot(horizons, model, f"{marker}-", color=plots.DREAMED, label=f"model{of}")

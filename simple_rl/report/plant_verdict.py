@@ -52,10 +52,12 @@ def verdict(case: Case) -> list[Finding]:
         return [*findings, Finding("advice", f"Next, {VARY if doubts else asking}.")]
     if doubts:
         text = "This log cannot support a controller, so do not put the policy on the plant."
-        return [Finding("unsupported", text), *findings, Finding("advice", f"Next, {VARY}.")]
+        refusal = Finding("unsupported", text, "unsupported")
+        return [refusal, *findings, Finding("advice", f"Next, {VARY}.")]
     if case.trial is None:
         text = "The policy has not been judged, so it may be no good: that takes the preset log's "
-        return [Finding("unknown", text + "model and policy, and Recurrent.judges."), *findings]
+        text += "model and policy, and Recurrent.judges."
+        return [Finding("unknown", text, "not shown"), *findings]
     cautions = [*_limits(case.trial), _evidence(case.trial)]
     outcome = _outcome(case.trial, bool(case.log.track), any(x.troubling for x in cautions))
     advice = "try it on the plant under watch, log that, and train again from this run"
@@ -112,14 +114,13 @@ def _outcome(found: trial.Trial, tracks: bool, troubled: bool) -> Finding:
         figures = f"a mean error of {-expected:.3g} ({span}), against {-logged:.3g}"
     figures += " in the log. That is an estimate, from models that it was not trained in."
     if low > logged and not troubled:
-        return Finding(
-            "better", f"The policy is expected to be better than the logged controller: {figures}"
-        )
+        text = f"The policy is expected to be better than the logged controller: {figures}"
+        return Finding("better", text, "better")
     if high < logged:
-        return Finding(
-            "worse", f"The policy is expected to be worse than the logged controller: {figures}"
-        )
-    return Finding("unknown", f"The policy is not shown to beat the logged controller: {figures}")
+        text = f"The policy is expected to be worse than the logged controller: {figures}"
+        return Finding("worse", text, "worse")
+    text = f"The policy is not shown to beat the logged controller: {figures}"
+    return Finding("unknown", text, "not shown")
 
 
 def _limits(found: trial.Trial) -> list[Finding]:

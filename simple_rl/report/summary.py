@@ -1,20 +1,37 @@
-"""The last lines of `train`."""
+"""A run's verdict: in one word, and as the last lines of `train`."""
 
 from pathlib import Path
 
+from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.process.errors import UsageError
-from simple_rl.report import verdict
+from simple_rl.report import analysis, plant_verdict, verdict
+from simple_rl.report.verdict import Evidence, Finding, Outcome
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
+from simple_rl.training import devices
 
 
-def findings(run: Path) -> list[verdict.Finding]:
-    directory = RunDirectory(run)
-    if not Manifest.read(directory).log:
-        return verdict.verdict(verdict.Evidence.read(directory))
-    from simple_rl.report import plant_verdict
+def outcome(run: Path) -> Outcome | None:
+    """How the policy compares with the logged controller, or else with random actions.
 
+    None while there is no policy to judge, or no evaluation. Only a log's run loads its model.
+    """
+    directory = RunDirectory.existing(run)
+    if Manifest.read(directory).log:
+        return findings(run)[0].outcome
+    return verdict.against_random(Evidence.read(directory)).outcome
+
+
+@devices.set_up_jax()
+def findings(run: Path) -> list[Finding]:
+    directory = RunDirectory.existing(run)
+    if Manifest.read(directory).log:
+        try:
+            return plant_verdict.verdict(plant_verdict.Case.read(run))
+        except UsageError as error:
+            return [Finding("unknown", f"Nothing has been checked: {error}.")]
     try:
-        return plant_verdict.verdict(plant_verdict.Case.read(run))
-    except UsageError as error:
-        return [verdict.Finding("unknown", f"Nothing has been checked: {error}.")]
+        errors = analysis.error_by_horizon(TrainedWorld(run))
+    except UsageError:
+        errors = {}
+    return verdict.verdict(Evidence.read(directory), errors)

@@ -1,15 +1,25 @@
-"""What a run's record says of it, in plain words. It errs toward doubt."""
+"""What a run's record says of it, in plain words. It says only what was measured."""
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from simple_rl.config import reading
 from simple_rl.data.episodes import EpisodeStore
+from simple_rl.report.comparison import (
+    Comparison,
+    Score,
+    Scores,
+    mean_length,
+    mean_return,
+    reward_per_step,
+    terminated_share,
+)
 from simple_rl.storage import status
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
@@ -17,31 +27,35 @@ from simple_rl.storage.metrics import Row
 from simple_rl.storage.shards import Shard
 
 RECENT_EPOCHS = 3
-GAP = 0.25  # A difference that matters, as a share of the range of the run's real returns.
-USEFUL_TRUST = 0.25
-# Of the two-sided 95% interval of Student's t, by degrees of freedom.
-T_VALUES = {1: 12.7, 2: 4.3, 3: 3.2, 5: 2.6, 10: 2.2, 30: 2.0}
+GAP = 0.25  # A difference that matters, as a share of the figures that differ.
+NO_SKILL = 0.95  # A model's error, as a share of that of "nothing changes".
+TROUBLING = ("failed", "weak", "unknown", "worse", "ending pays", "exploited", "unsupported")
 
-Returns = Sequence[float]
+Outcome = Literal["better", "not shown", "worse", "unsupported"]
+# The errors of a model and of "nothing changes", for the "numbers" and the "images".
+Errors = Mapping[str, tuple[Float[np.ndarray, " horizon"], Float[np.ndarray, " horizon"]]]
 
 
 class Finding(NamedTuple):
     kind: str
     text: str
+    outcome: Outcome | None = None  # Of the one finding that judges the policy, which comes first.
 
     @property
     def troubling(self) -> bool:
-        return self.kind in ("failed", "weak", "unknown", "worse", "exploited", "unsupported")
+        return self.kind in TROUBLING
 
 
 @dataclass(frozen=True)
 class Evidence:
     rows: list[Row]
     steps: dict[str, int]  # Real ones, by what they were spent on.
-    evaluated: Returns = ()  # In the latest evaluation.
-    random: Returns = ()
-    collected: Sequence[Returns] = ()  # In each epoch.
+    evaluated: Scores = ()  # In the latest evaluation.
+    random: Scores = ()
+    collected: Mapping[int, Scores] = field(default_factory=dict)  # Up to the end of each epoch.
     clipped: bool = False  # Whether dreams pay clipped rewards.
+    capped: Collection[int] = ()  # The epochs whose evaluation cut an episode.
+    repeatable: bool = True
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Evidence":
@@ -49,160 +63,255 @@ class Evidence:
         bindings = reading.read_stored(Manifest.read(directory).config).bindings
         values = {key: binding.value for key, binding in bindings.items()}
         store = EpisodeStore(directory.episodes, counters.episode_sizes)
-        collected = [store.returns(epoch) for epoch in series(rows, "collect", "steps")]
+        collected = _collected(store, series(rows, "collect", "steps"))
         shard = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
         scores = [record.notes for _, record in shard.scan()]
-        latest = max(series(rows, "eval", "return"), default=None), values["Eval.temperature"]
-        evaluated = [x["return"] for x in scores if (x["epoch"], x["temperature"]) == latest]
-        random = [x["return"] for x in scores if x["temperature"] is None]
+        latest = max(series(rows, "eval", "return"), default=None)
+        evaluated, random = (
+            [
+                Score(x["return"], x["length"], x["cut"], x.get("terminated"))
+                for x in scores
+                if (x["epoch"], x["temperature"]) == (latest, temperature)
+            ]
+            for temperature in (values["Eval.temperature"], None)
+        )
         # Unless it was cloned or loaded, the first epoch's policy knows nothing.
-        if collected and not values["Cloning.steps"] and not values["SimPLe.recording"]:
-            random += collected[0]
+        if not values["Cloning.steps"] and not values["SimPLe.recording"]:
+            random += collected.get(0, [])
         steps = {
             "training": counters.real_steps,
             "evaluation": counters.eval_steps,
             "taking up unfinished episodes": counters.repeated_steps,
         }
-        return cls(rows, steps, evaluated, random, collected, bool(values["SimPLe.reward_clip"]))
+        return cls(
+            *(rows, steps, evaluated, random, collected),
+            clipped=bool(values["SimPLe.reward_clip"]),
+            capped={x["epoch"] for x in scores if x["cut"] and x["temperature"] is not None},
+            repeatable=values.get("Env.repeatable") is not False,
+        )
 
     @property
     def comparable_return(self) -> str:
         """The name of the real returns that are in the dreams' units."""
         return "clipped_return" if self.clipped else "return"
 
+    @property
+    def real_returns(self) -> dict[int, float]:
+        """Of each epoch's policy: the next collection samples as dreams do; else its evaluation.
 
-def verdict(evidence: Evidence) -> list[Finding]:
-    findings = [against_random(evidence), trend(evidence), use_of_model(evidence)]
+        Where a long episode was cut, those that did end are no fair sample.
+        """
+        name = self.comparable_return
+        evaluated = {
+            n: x for n, x in series(self.rows, "eval", name).items() if n not in self.capped
+        }
+        collected = {
+            row["epoch"] - 1: row[name]
+            for row in self.rows
+            if row["mode"] == "collect" and row["epoch"] and name in row
+            if row["steps_in_cut_episodes"] <= row["steps"] / (row["episodes"] + 1)
+        }
+        return dict(sorted((evaluated | collected).items()))
+
+
+def _collected(store: EpisodeStore, epochs: Iterable[int]) -> dict[int, list[Score]]:
+    scores: dict[int, list[Score]] = {}
+    so_far: dict[int, Float[np.ndarray, " steps"]] = {}  # Of each stream's latest episode.
+    for epoch in epochs:
+        for piece in store.episodes(epoch):
+            earlier = so_far.get(piece.stream, ()) if piece.continues else ()
+            rewards = so_far[piece.stream] = np.concatenate([earlier, piece.arrays["rewards"]])
+            cut = not (piece.terminated or piece.truncated)
+            score = Score(float(rewards.sum()), len(rewards), cut, piece.terminated, rewards)
+            scores.setdefault(epoch, []).append(score)
+    return scores
+
+
+def verdict(evidence: Evidence, errors: Errors) -> list[Finding]:
+    findings = [against_random(evidence), trend(evidence), *forecasts(errors), *dreams(evidence)]
     parts = " and ".join(f"{count:,} on {what}" for what, count in evidence.steps.items() if count)
     spent = f"It spent {sum(evidence.steps.values()):,} real steps in all"
-    return [
-        *findings,
-        Finding("steps", f"{spent}: {parts}." if parts else f"{spent}."),
-        Finding("advice", _advice(evidence, *(each.kind for each in findings))),
-    ]
+    findings.append(Finding("steps", f"{spent}: {parts}." if parts else f"{spent}."))
+    advice = _advice(evidence, findings[0].outcome, {each.kind for each in findings})
+    return [*findings, Finding("advice", advice)] if advice else findings
 
 
 def against_random(evidence: Evidence) -> Finding:
-    ours, random = evidence.evaluated, evidence.random
-    if not ours:
+    if not evidence.evaluated:
         return Finding("unknown", "The policy has not been evaluated, so it may be no good.")
-    score = f"it scores {np.mean(ours):.4g}"
-    if len(ours) < 2 or len(random) < 2:
-        text = (
-            f"There are too few episodes to tell whether the policy beats random actions: {score}."
-        )
-        return Finding("unknown", text)
-    figures = (
-        f"{score} over {len(ours)} episodes, and they {np.mean(random):.4g} over {len(random)}"
+    found = Comparison.of(evidence.evaluated, evidence.random)
+    latest = max(series(evidence.rows, "eval", "return"), default=math.inf)
+    stale = any(row["epoch"] > latest for row in evidence.rows)
+    subject = "The policy, as last evaluated," if stale else "The policy"
+    not_shown = f"{subject} is not shown to beat random actions"
+    if not (found.ours and found.theirs):
+        return Finding("unknown", f"{not_shown}: {_incomparable(evidence)}.", "not shown")
+    ours, theirs = (
+        f"{mean_return(x):.4g} over {_counted(len(x), 'episode')}"
+        for x in (found.ours, found.theirs)
     )
-    if _compared(ours, random) <= 0:
-        return Finding("failed", f"The policy is not shown to beat random actions: {figures}.")
-    luck = min(2 * np.std(random), np.max(random) - np.mean(random))
-    if np.mean(ours) - np.mean(random) < max(luck, abs(np.mean(random)) / 2):
-        return Finding(
-            "weak", f"The policy is only a little better than random actions: {figures}."
-        )
-    return Finding("better", f"The policy beats random actions: {figures}.")
+    figures = f"{_span(found)}it scores {ours}, and they {theirs}.{_endings(found, 'theirs')}"
+    if found.pays_to_end:
+        return Finding("ending pays", f"{not_shown}: {figures}", "not shown")
+    if not found.testable:
+        text = f"{not_shown}, since there are too few episodes for any test to tell: {figures}"
+        return Finding("unknown", text, "not shown")
+    if found.sign > 0:
+        return Finding("better", f"{subject} beats random actions: {figures}", "better")
+    if found.sign < 0:
+        return Finding("failed", f"{subject} is worse than random actions: {figures}", "worse")
+    return Finding("failed", f"{not_shown}: {figures}", "not shown")
+
+
+def _incomparable(evidence: Evidence) -> str:
+    def earned(scores: Scores) -> str:
+        steps = _counted(sum(x.length for x in scores), "step")
+        return f"{reward_per_step(scores):.4g} a step over {steps}"
+
+    ours = evidence.evaluated
+    if not evidence.random:
+        score = f"{mean_return(ours):.4g} over {_counted(len(ours), 'episode')}"
+        return f"none were taken. It scores {score}, which is {earned(ours)}"
+    return (
+        "unfinished episodes leave no returns that cover the same steps. "
+        f"It earned {earned(ours)}, and they {earned(evidence.random)}"
+    )
 
 
 def trend(evidence: Evidence) -> Finding:
     """Sets the last quarter of the epochs beside the earlier ones."""
-    count = len(evidence.collected)
-    ends = [round(count * quarter / 4) for quarter in range(5)]
+    epochs = list(evidence.collected.values())
+    ends = [round(len(epochs) * quarter / 4) for quarter in range(5)]
     quarters = [
-        [x for epoch in evidence.collected[first:end] for x in epoch]
+        [x for epoch in epochs[first:end] for x in epoch if not x.cut]
         for first, end in itertools.pairwise(ends)
     ]
     *_, before, last = quarters
-    if len(before) < 2 or len(last) < 2:
-        return Finding("untold", "Too few episodes ended to tell whether it was still improving.")
-    means = [float(np.mean(each)) for each in quarters if each]
-    best = max((each for each in quarters if len(each) > 1), key=np.mean)
+    best = max((each for each in quarters if len(each) > 1), key=mean_return, default=[])
     for name, later in (("evaluation", evidence.evaluated), ("last episodes", last)):
-        fell = len(later) > 1 and _compared(later, best) < 0
-        if fell and np.mean(best) - np.mean(later) > GAP * max(np.ptp(means), abs(np.mean(best))):
-            figures = f"it once scored {np.mean(best):.4g}, and in its {name} {np.mean(later):.4g}"
-            return Finding("worse", f"It has got worse: {figures}.")
+        if (found := Comparison.of(later, best)).sign >= 0:
+            continue
+        now, once = mean_return(found.ours), mean_return(found.theirs)
+        means = [mean_return(x) for each in quarters if (x := Comparison.of(later, each).theirs)]
+        figures = f"{_span(found)}it once scored {once:.4g}, and in its {name} {now:.4g}."
+        figures += _endings(found, "the earlier ones")
+        if found.pays_to_end:
+            return Finding("ending pays", f"Its return fell as its episodes grew longer: {figures}")
+        if once - now > GAP * max(np.ptp(means), abs(once)):
+            return Finding("worse", f"It has got worse: {figures}")
+    if not (found := Comparison.of(last, before)).testable:
+        return Finding("untold", "Too few episodes ended to tell whether it was still improving.")
     figures = (
-        f"{np.mean(before):.4g} in the third quarter of the run, {np.mean(last):.4g} in the last"
+        f"it scored {mean_return(before):.4g} in the third quarter of the run, and "
+        f"{mean_return(last):.4g} in the last.{_endings(found, 'the earlier ones')}"
     )
-    if _compared(last, before) > 0:
-        return Finding("improving", f"It was still improving: it scored {figures}.")
-    return Finding("level", f"It was not clearly improving any more: it scored {figures}.")
+    if found.sign > 0:
+        return Finding("improving", f"It was still improving: {figures}")
+    return Finding("level", f"It was not clearly improving any more: {figures}")
 
 
-def use_of_model(evidence: Evidence) -> Finding:
-    rows, name = evidence.rows, evidence.comparable_return
-    if trusts := list(series(rows, "policy", "trust").values()):
-        mean = float(np.mean(trusts))
-        figures = f"it was trusted {mean:.0%} on average, and {trusts[-1]:.0%} at the end"
-        if mean < USEFUL_TRUST:
-            return Finding("unused", f"The model was of little use: {figures}.")
-        return Finding("used", f"The model was of use: {figures}.")
-    dreamed, real = series(rows, "policy", "dreamed_return"), real_returns(rows, name)
-    if not series(rows, "world_model", "steps") and not dreamed:
-        return Finding("none", "No model was trained.")
+def _span(found: Comparison) -> str:
+    whole = found.horizon == math.inf
+    return "" if whole else f"in an episode's first {_counted(int(found.horizon), 'step')} "
+
+
+def _endings(found: Comparison, others: str) -> str:
+    """Lengths and terminations, where they help to explain the returns."""
+    sides = found.ours, found.theirs
+    shorter, longer = sorted(map(mean_length, sides))
+    differ = any(map(terminated_share, sides)) and shorter < (1 - GAP) * longer
+    if not (differ or found.pays_to_end):
+        return ""
+
+    def lasting(scores: Scores) -> str:
+        ends = [x.terminated for x in scores]
+        counted = "" if None in ends else f" ({ends.count(True)} of {len(ends)} terminated)"
+        return f"{mean_length(scores):,.0f} steps{counted}"
+
+    text = f" Its episodes average {lasting(found.ours)}, and {others} {lasting(found.theirs)}."
+    if found.pays_to_end:
+        ours, theirs = map(reward_per_step, sides)
+        text += (
+            f" It earns more in each step, {ours:.4g} against {theirs:.4g}, so the reward pays "
+            "for ending early."
+        )
+    return text
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def forecasts(errors: Errors) -> list[Finding]:
+    findings = []
+    for part, (model, unchanged) in errors.items():
+        figures = ", and ".join(
+            f"{model[n - 1]:.3g} after {_counted(n, 'step')} (if nothing changed: "
+            f"{unchanged[n - 1]:.3g})"
+            for n in sorted({1, len(model)})
+        )
+        of = f" in the {part}" * (len(errors) > 1)
+        text = f"On held-out steps, the model's forecast error{of} is {figures}."
+        if model.mean() < NO_SKILL * unchanged.mean():
+            findings.append(Finding("fit", text))
+        else:
+            text += " That is little or no better than saying that nothing changes."
+            findings.append(Finding("weak", text))
+    return findings
+
+
+def dreams(evidence: Evidence) -> list[Finding]:
+    """Sets the recent dreamed returns beside the real ones, where there are both."""
+    dreamed, real = series(evidence.rows, "policy", "dreamed_return"), evidence.real_returns
     epochs = [epoch for epoch in sorted(dreamed)[-RECENT_EPOCHS:] if epoch in real]
     if not epochs:
-        return Finding("untold", "There are no recent dreamed and real returns to compare.")
+        return []
     gaps = np.array([dreamed[epoch] - real[epoch] for epoch in epochs])
-    seen = [*real.values(), *series(rows, "collect", name).values()]
+    seen = [*real.values(), *series(evidence.rows, "collect", evidence.comparable_return).values()]
     margin = max(GAP * (max(seen) - min(seen)), 0.1 * abs(real[epochs[-1]]))
     pairs = (", ".join(f"{x[epoch]:.4g}" for epoch in epochs) for x in (dreamed, real))
     figures = "lately it has scored {} in dreams and {} in the real env".format(*pairs)
     # Gaps of either sign count, or one would hide another.
     over, under = (np.maximum(sign * gaps, 0).mean() for sign in (1, -1))
     if over + under <= margin:
-        return Finding("used", f"Dreams and the real env agree on the policy: {figures}.")
+        return [Finding("agreed", f"Dreams and the real env agree on the policy: {figures}.")]
     if over > under / 4:
-        return Finding("exploited", f"The policy is exploiting the model's errors: {figures}.")
-    return Finding("underrated", f"The model underrates the policy: {figures}.")
+        return [Finding("exploited", f"The model overrates the policy: {figures}.")]
+    return [Finding("underrated", f"The model underrates the policy: {figures}.")]
 
 
-def _advice(evidence: Evidence, against: str, trending: str, model: str) -> str:
+def _advice(evidence: Evidence, outcome: Outcome | None, kinds: set[str]) -> str | None:
+    """Each piece answers something that was seen."""
     steps = evidence.steps["training"]
     more = f"train on with --steps {2 * steps}" if steps else "log more, and more varied, steps"
-    if not evidence.evaluated:
+    if outcome is None:
         return "Next, score it with `simple-rl evaluate`."
-    if against == "unknown":
-        return "Next time, set Eval.episodes and Eval.random_episodes to 3 or more."
-    if model == "exploited":
-        return f"Next, try the preset general, which measures its model; or {more}."
-    if trending == "worse":
-        return f"Next, {more}, and set Eval.every so that best_policy.safetensors keeps the best."
-    if against != "better" and trending != "improving":
+    if "ending pays" in kinds:
+        return "Next, if ending early is a failure, make the reward charge for it."
+    if outcome != "better" and (reward := _only_reward(evidence)) is not None:
         return (
-            "Next, check that the observation shows all that matters, and that chance can find a "
-            f"reward; then {more}."
+            f"Next, shape the reward, or start nearer the goal: every step of training gave "
+            f"{reward:.4g}, so none showed what is good."
         )
-    if trending == "level":
-        return f"If that score is not enough, {more}, or try another seed."
-    return f"Next, {more}."
+    if "exploited" in kinds:
+        return f"Next, try the preset general, which measures its model; or {more}."
+    if "worse" in kinds:
+        return f"Next, {more}, and set Eval.every so that best_policy.safetensors keeps the best."
+    if "improving" in kinds:
+        return f"Next, {more}."
+    if "unknown" in kinds and evidence.repeatable:
+        return "Next time, set Eval.episodes and Eval.random_episodes to 5 or more."
+    return None
 
 
-def _compared(first: Returns, second: Returns) -> int:
-    """The sign of the difference of their means, or 0 if chance explains it (Welch's test)."""
-    variances = [np.var(x, ddof=1) / len(x) for x in (first, second)]
-    spread = sum(v**2 / (len(x) - 1) for v, x in zip(variances, (first, second), strict=True))
-    freedom = sum(variances) ** 2 / spread if spread else math.inf
-    bound = np.interp(freedom, list(T_VALUES), list(T_VALUES.values())) * math.sqrt(sum(variances))
-    gap = np.mean(first) - np.mean(second)
-    return int(np.sign(gap)) if abs(gap) > bound else 0
+def _only_reward(evidence: Evidence) -> float | None:
+    """The reward of every step, if they all had one, and no termination made it count."""
+    scores = [x for epoch in evidence.collected.values() for x in epoch]
+    ends = {float(f(x.rewards)) for x in scores if x.rewards is not None for f in (np.min, np.max)}
+    if len(ends) != 1 or (ends != {0} and terminated_share(scores)):
+        return None
+    return ends.pop()
 
 
 def series(rows: list[Row], mode: str, name: str, against: str = "epoch") -> dict[int, float]:
     return {row[against]: row[name] for row in rows if row["mode"] == mode and name in row}
-
-
-def real_returns(rows: list[Row], name: str = "return") -> dict[int, float]:
-    """Of each epoch's policy: the next collection samples as dreams do; else its evaluation.
-
-    Where the epoch's end cut a long episode, those that did end are no fair sample.
-    """
-    collected = {
-        row["epoch"] - 1: row[name]
-        for row in rows
-        if row["mode"] == "collect" and row["epoch"] and name in row
-        if row["steps_in_cut_episodes"] <= row["steps"] / (row["episodes"] + 1)
-    }
-    return dict(sorted((series(rows, "eval", name) | collected).items()))

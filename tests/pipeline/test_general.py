@@ -243,6 +243,7 @@ def test_a_run_that_fails_is_told_so(tmp_path):
 
 @pytest.mark.parametrize("name", ["dm_control/cartpole-swingup-v0", "LunarLander-v3"])
 def test_the_envs_of_the_extras_resume_within_an_episode(tmp_path, name):
+    pytest.importorskip("Box2D" if name == "LunarLander-v3" else "dm_control")
     bindings = "Env.kwargs={}", "SimPLe.model=None", "Eval.episodes=0", "Env.action_repeat=2"
     train(tmp_path, *bindings, env=name, steps=20)
     assert train(tmp_path, *bindings, env=name, steps=25)["repeated_steps"] == 20

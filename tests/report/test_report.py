@@ -12,7 +12,6 @@ from simple_rl.pipeline.inspecting import TrainedWorld
 from simple_rl.report import analysis
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import Run, write_report
-from simple_rl.report.verdict import real_returns
 from tests import probes
 from tests.support import episodes, train_tiny
 
@@ -61,8 +60,7 @@ def test_clipped_dreams_are_compared_with_clipped_returns(tmp_path):
     scored = [row for row in run.rows if "return" in row]
     assert [row["clipped_return"] for row in scored] == [row["return"] / 4 for row in scored]
     assert len(scored) == 4
-    real = real_returns(run.rows, run.comparable_return)
-    assert real[1] == scored[-1]["return"] / 4
+    assert run.real_returns[1] == scored[-1]["return"] / 4
 
 
 def test_the_page_stands_alone_groups_seeds_and_keeps_names_as_text(finished_run, tmp_path):

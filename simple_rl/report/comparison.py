@@ -11,7 +11,6 @@ from jaxtyping import Float
 from scipy import stats
 
 LEVEL = 0.05  # Of each one-sided test.
-EXACT_PAIRS, PERMUTATIONS = 10_000, 20_000
 
 
 class Score(NamedTuple):
@@ -45,9 +44,7 @@ class Comparison:
     @classmethod
     def of(cls, ours: Scores, theirs: Scores) -> "Comparison":
         """Where an evaluation reached its cap, every episode counts only as far as that."""
-        evaluated = [x for x in (*ours, *theirs) if x.rewards is None]
-        longest = max((x.length for x in evaluated), default=0)
-        horizon = longest if any(x.cut and x.length == longest for x in evaluated) else math.inf
+        horizon = cap([x for x in (*ours, *theirs) if x.rewards is None])
         ours, theirs = ([y for x in side if (y := x.within(horizon))] for side in (ours, theirs))
         return cls(ours, theirs, horizon)
 
@@ -80,28 +77,29 @@ class Comparison:
         )
 
 
+def cap(scores: Scores) -> float:
+    """The length of the longest, if that was cut; else infinity."""
+    longest = max((x.length for x in scores), default=0)
+    return longest if any(x.cut and x.length == longest for x in scores) else math.inf
+
+
 def p_value(first: Sequence[float], second: Sequence[float]) -> float:
     """Of the one-sided Mann-Whitney test that `first` tends to be the higher.
 
-    SciPy's exact distribution assumes no ties. With ties the midranks are permuted: in every way,
-    or in `PERMUTATIONS` seeded ones where there are more.
+    It permutes the midranks, since `mannwhitneyu`'s own methods are wrong for few returns with ties.
     """
     ranks, count = stats.rankdata([*first, *second]), len(first)
-    if count == 1:
+    if count == 1:  # SciPy wants two on each side.
         return float(np.mean(ranks >= ranks[0]))
     if len(second) == 1:
         return float(np.mean(ranks <= ranks[-1]))
-    if len(set(ranks)) == len(ranks) and count * len(second) <= EXACT_PAIRS:
-        result = stats.mannwhitneyu(first, second, alternative="greater", method="exact")
-    else:
-        result = stats.permutation_test(
-            (ranks[:count], ranks[count:]),
-            lambda ours, _, axis: ours.sum(axis),
-            alternative="greater",
-            n_resamples=PERMUTATIONS,
-            batch=1000,
-            rng=0,
-        )
+    result = stats.permutation_test(
+        (ranks[:count], ranks[count:]),
+        lambda ours, _, axis: ours.sum(axis),
+        alternative="greater",
+        batch=1000,
+        rng=0,
+    )
     return float(result.pvalue)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -15,6 +16,7 @@ from simple_rl.report.comparison import (
     Comparison,
     Score,
     Scores,
+    cap,
     mean_length,
     mean_return,
     reward_per_step,
@@ -29,6 +31,7 @@ from simple_rl.storage.shards import Shard
 RECENT_EPOCHS = 3
 GAP = 0.25  # A difference that matters, as a share of the figures that differ.
 NO_SKILL = 0.95  # A model's error, as a share of that of "nothing changes".
+ENOUGH = 5  # Episodes on each side, for a test that survives some overlap.
 TROUBLING = ("failed", "weak", "unknown", "worse", "ending pays", "exploited", "unsupported")
 
 Outcome = Literal["better", "not shown", "worse", "unsupported"]
@@ -54,7 +57,7 @@ class Evidence:
     random: Scores = ()
     collected: Mapping[int, Scores] = field(default_factory=dict)  # Up to the end of each epoch.
     clipped: bool = False  # Whether dreams pay clipped rewards.
-    capped: Collection[int] = ()  # The epochs whose evaluation cut an episode.
+    capped: Collection[int] = ()  # The epochs whose evaluation scored unfinished episodes.
     repeatable: bool = True
 
     @classmethod
@@ -66,15 +69,15 @@ class Evidence:
         collected = _collected(store, series(rows, "collect", "steps"))
         shard = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
         scores = [record.notes for _, record in shard.scan()]
-        latest = max(series(rows, "eval", "return"), default=None)
-        evaluated, random = (
-            [
-                Score(x["return"], x["length"], x["cut"], x.get("terminated"))
-                for x in scores
-                if (x["epoch"], x["temperature"]) == (latest, temperature)
-            ]
-            for temperature in (values["Eval.temperature"], None)
-        )
+        random: list[Score] = []
+        evaluated: dict[int, list[Score]] = defaultdict(list)
+        for x in scores:
+            score = Score(x["return"], x["length"], x["cut"], x.get("terminated"))
+            if x["temperature"] is None:
+                random.append(score)
+            elif x["temperature"] == values["Eval.temperature"]:
+                evaluated[x["epoch"]].append(score)
+        latest = max(series(rows, "eval", "return"), default=-1)
         # Unless it was cloned or loaded, the first epoch's policy knows nothing.
         if not values["Cloning.steps"] and not values["SimPLe.recording"]:
             random += collected.get(0, [])
@@ -84,9 +87,9 @@ class Evidence:
             "taking up unfinished episodes": counters.repeated_steps,
         }
         return cls(
-            *(rows, steps, evaluated, random, collected),
+            *(rows, steps, evaluated[latest], random, collected),
             clipped=bool(values["SimPLe.reward_clip"]),
-            capped={x["epoch"] for x in scores if x["cut"] and x["temperature"] is not None},
+            capped={epoch for epoch, each in evaluated.items() if cap(each) < math.inf},
             repeatable=values.get("Env.repeatable") is not False,
         )
 
@@ -146,10 +149,7 @@ def against_random(evidence: Evidence) -> Finding:
     not_shown = f"{subject} is not shown to beat random actions"
     if not (found.ours and found.theirs):
         return Finding("unknown", f"{not_shown}: {_incomparable(evidence)}.", "not shown")
-    ours, theirs = (
-        f"{mean_return(x):.4g} over {_counted(len(x), 'episode')}"
-        for x in (found.ours, found.theirs)
-    )
+    ours, theirs = _scored(found.ours), _scored(found.theirs)
     figures = f"{_span(found)}it scores {ours}, and they {theirs}.{_endings(found, 'theirs')}"
     if found.pays_to_end:
         return Finding("ending pays", f"{not_shown}: {figures}", "not shown")
@@ -170,11 +170,11 @@ def _incomparable(evidence: Evidence) -> str:
 
     ours = evidence.evaluated
     if not evidence.random:
-        score = f"{mean_return(ours):.4g} over {_counted(len(ours), 'episode')}"
-        return f"none were taken. It scores {score}, which is {earned(ours)}"
+        alone = Comparison.of(ours, ())
+        return f"none were taken, and {_span(alone)}it scores {_scored(alone.ours)}"
     return (
-        "unfinished episodes leave no returns that cover the same steps. "
-        f"It earned {earned(ours)}, and they {earned(evidence.random)}"
+        f"it earned {earned(ours)}, and they {earned(evidence.random)}, but unfinished episodes "
+        "of different lengths allow no test"
     )
 
 
@@ -199,15 +199,31 @@ def trend(evidence: Evidence) -> Finding:
             return Finding("ending pays", f"Its return fell as its episodes grew longer: {figures}")
         if once - now > GAP * max(np.ptp(means), abs(once)):
             return Finding("worse", f"It has got worse: {figures}")
-    if not (found := Comparison.of(last, before)).testable:
-        return Finding("untold", "Too few episodes ended to tell whether it was still improving.")
+    untold = "Too few episodes ended to tell whether it was still improving"
+    if not (before and last):
+        return Finding("untold", f"{untold}{_by_step(evidence, quarters)}.")
+    found = Comparison.of(last, before)
     figures = (
         f"it scored {mean_return(before):.4g} in the third quarter of the run, and "
         f"{mean_return(last):.4g} in the last.{_endings(found, 'the earlier ones')}"
     )
+    if not found.testable:
+        return Finding("untold", f"{untold}: {figures}")
     if found.sign > 0:
         return Finding("improving", f"It was still improving: {figures}")
     return Finding("level", f"It was not clearly improving any more: {figures}")
+
+
+def _by_step(evidence: Evidence, ended: Iterable[Scores]) -> str:
+    """Where nothing terminates, the reward of a step stands in for a return."""
+    rewards = list(series(evidence.rows, "collect", "reward_per_step").values())
+    if len(rewards) < 2 or any(x.terminated for scores in ended for x in scores):
+        return ""
+    return f": it earned {rewards[0]:.4g} a step in the first epoch, and {rewards[-1]:.4g} in the last"
+
+
+def _scored(scores: Scores) -> str:
+    return f"{mean_return(scores):.4g} over {_counted(len(scores), 'episode')}"
 
 
 def _span(found: Comparison) -> str:
@@ -300,8 +316,17 @@ def _advice(evidence: Evidence, outcome: Outcome | None, kinds: set[str]) -> str
     if "improving" in kinds:
         return f"Next, {more}."
     if "unknown" in kinds and evidence.repeatable:
-        return "Next time, set Eval.episodes and Eval.random_episodes to 5 or more."
+        return _more_episodes(evidence.evaluated)
     return None
+
+
+def _more_episodes(evaluated: Scores) -> str:
+    longest = max(x.length for x in evaluated)
+    limit = f" and Eval.max_steps to {longest}" * (cap(evaluated) == longest)
+    return (
+        f"For a test, set Eval.episodes and Eval.random_episodes to {ENOUGH}{limit}. Episodes as "
+        f"long as this one's would take {2 * ENOUGH * longest:,} real steps."
+    )
 
 
 def _only_reward(evidence: Evidence) -> float | None:

@@ -1,6 +1,7 @@
 """Episodes in the env's own units, and the store that keeps them."""
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,9 +109,10 @@ class EpisodeStore:
     """A shard for each stream. Opening one reads it through and changes nothing."""
 
     def __init__(self, folder: Path, vouched: Mapping[str, int] | None = None) -> None:
-        self._folder = folder
+        self._folder, self._lock = folder, threading.Lock()
         self._shards: dict[str, Shard] = {}
         self._epochs: dict[int, dict[Place, Entry]] = {}
+        self._interrupted: dict[str, Place] = {}  # By the shard whose last record it is.
         vouched = vouched or {}
         for name in sorted({*vouched, *(path.name for path in folder.glob("*.shard"))}):
             self._open(name, vouched.get(name, 0))
@@ -119,12 +121,22 @@ class EpisodeStore:
     def epochs(self) -> list[int]:
         return sorted(self._epochs)
 
-    def add(self, place: Place, episode: Episode) -> None:
-        """Adds an episode, or continues the one at that place."""
-        name = _shard_name(place)
-        shard = self._shards.get(name) or self._open(name)
-        record = _record(place, episode)
-        self._note(shard.append(record), record)
+    def add(self, place: Place, episode: Episode, interrupted: bool = False) -> None:
+        """Adds an episode, or continues the one at that place.
+
+        One that was `interrupted` is replaced instead, so that a stop leaves no trace in the files.
+        """
+        name, record = _shard_name(place), _record(place, episode)
+        record.notes.update({"interrupted": True} if interrupted else {})
+        with self._lock:
+            shard = self._shards.get(name) or self._open(name)
+            if self._interrupted.get(name) == place:
+                shard.rewind(self._epochs[place.epoch].pop(place).offsets[0])
+                del self._interrupted[name]
+            self._note(shard.append(record), record)
+
+    def interrupted(self, place: Place) -> Episode | None:
+        return self._read([place]) if self._interrupted.get(_shard_name(place)) == place else None
 
     def add_initial(self, bundles: Iterable[Bundle]) -> None:
         """All or none, so that a run never starts from a part of its data."""
@@ -221,8 +233,11 @@ class EpisodeStore:
         return episode._replace(continues=entries[0].continues, stream=places[0].stream)
 
     def sync(self) -> dict[str, int]:
-        """The sizes of the shards, once they are safely on the disk."""
-        sizes = {name: shard.sync() for name, shard in sorted(self._shards.copy().items())}
+        """The sizes of the shards, once they are safely on the disk, less what may be replaced."""
+        with self._lock:
+            sizes = {name: shard.sync() for name, shard in sorted(self._shards.items())}
+            for name, place in self._interrupted.items():
+                sizes[name] = self._epochs[place.epoch][place].offsets[0]
         return {name: size for name, size in sizes.items() if size}
 
     def _open(self, name: str, vouched: int = 0) -> Shard:
@@ -235,6 +250,9 @@ class EpisodeStore:
         place = Place(*record.notes["place"])
         entry = self._epochs.setdefault(place.epoch, {}).setdefault(place, Entry())
         entry.offsets.append(offset)
+        self._interrupted.pop(_shard_name(place), None)
+        if record.notes.get("interrupted"):
+            self._interrupted[_shard_name(place)] = place
         entry.continues |= record.notes.get("continues", False)
         entry.steps += len(record.arrays["rewards"])
         entry.total_reward += float(record.arrays["rewards"].sum())

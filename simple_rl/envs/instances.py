@@ -36,6 +36,11 @@ class Instance:
         facts = (self._description[name] for name in ("time_limit", "has_goals"))
         return spaces.Spaces(observation, action, *facts)
 
+    @property
+    def identity(self) -> int:
+        """Of the env in its process, once it has been described."""
+        return int(self._description["identity"])
+
     def foresee(self, seed: int) -> Any:
         """The next reset ahead of its time, so that a look at it costs the env nothing."""
         self._foreseen = seed, self.reset(seed=seed)

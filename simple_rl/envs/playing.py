@@ -22,6 +22,10 @@ Choose = Callable[[NDArray[Any]], NDArray[Any]]  # A flat observation in, a flat
 Earlier = Sequence[tuple[Any, NDArray[Any]]]  # An episode's flat observations and actions so far.
 
 
+class BadValue(EnvError):
+    """The env returned something that cannot be learned from."""
+
+
 class Player(Protocol):
     def __call__(self, seed: int, earlier: Earlier = (), /) -> Choose:
         """Begins an episode, or takes one up."""
@@ -48,7 +52,8 @@ def random_player(actions: Layout, longest_hold: int = 1) -> Player:
     """
 
     def begin(seed: int, earlier: Earlier = ()) -> Choose:
-        generator, previous = np.random.default_rng(seed), actions.blank
+        generator = np.random.default_rng(seed)
+        previous = earlier[-1][1] if earlier else actions.blank
         wishes = held(actions.uniform, generator, longest_hold)
 
         def choose(observation: NDArray[Any]) -> NDArray[Any]:
@@ -137,7 +142,7 @@ def _checked(
             raise ValueError(f"the reward is {reward}")
         return codecs.observation.split(observation, mask=info.get(MASK)), float(rewards.item())
     except ValueError as error:
-        raise EnvError(f"the env returned a bad value in {where}: {error}") from error
+        raise BadValue(f"the env returned a bad value in {where}: {error}") from error
 
 
 @contextmanager

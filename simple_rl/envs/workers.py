@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 MOST_LOSSES = 3  # Of a repeatable env's process, in a row. Each is made good unasked.
 
 Result = TypeVar("Result")
-# Called again after a failure, it goes on from what it had finished.
+# Called again after a failure, it goes on from what it had finished. It yields None for progress
+# that a failure would undo.
 Job = Callable[[Instance], Iterator[Result]]
 
 
@@ -35,8 +36,9 @@ class RealEnvs:
     ) -> None:
         self.settings, self._stack = settings, ExitStack()
         self._host: Callable[[], Host] = functools.partial(Worker, settings)
-        self._room, self.remote = math.inf, bool(ray)
+        self._room, self.remote, self._here = math.inf, bool(ray), False
         self.instances: list[Instance] = []
+        self._made: list[Instance] = []  # Also those that were dropped, and the spare.
         if factory is None:
             making.check_named(settings, registered=False)
         if settings.in_process and (ray or settings.step_seconds):
@@ -48,7 +50,7 @@ class RealEnvs:
             self._make = making.maker(there, factory)
             stays = making.is_callers(settings, factory)
             self._here = settings.in_process or (stays and not (ray or settings.step_seconds))
-            first = Instance(InProcess if self._here else self._host, self._make, settings)
+            first = self._instance()
             self.instances = [first]
             self.spaces = first.describe()
         except BaseException:
@@ -63,6 +65,34 @@ class RealEnvs:
         self._room = cluster.room(self.settings.resources or {})
         return cluster.settings_there(self.settings)
 
+    def _instance(self) -> Instance:
+        self._made.append(
+            Instance(InProcess if self._here else self._host, self._make, self.settings)
+        )
+        return self._made[-1]
+
+    @property
+    def steps(self) -> int:
+        return sum(instance.steps for instance in self._made)
+
+    @functools.cached_property
+    def spare(self) -> Instance | None:
+        """A further copy, if there can be one, so that the others may stay where they stand."""
+        if not self.settings.repeatable or self.settings.in_process:
+            return None
+        if len(self.instances) >= self._room:
+            return None
+        spare = self._instance()
+        try:
+            spare.describe()
+        except EnvError as error:
+            log.info("no further copy of the env could be made: %s", error)
+            return None
+        if self._here and spare.identity == self.instances[0].identity:
+            self._made.remove(spare)  # The factory gave the same env again, so it stays open.
+            return None
+        return spare
+
     def widen(self, count: int) -> None:
         """To so many copies, as far as there is room for them."""
         count = 1 if self.settings.in_process else int(min(count, self._room))
@@ -70,15 +100,17 @@ class RealEnvs:
             self._here = False
             self.instances.pop().close()
         while len(self.instances) < count:
-            self.instances.append(Instance(self._host, self._make, self.settings))
+            self.instances.append(self._instance())
 
-    def run(self, jobs: Sequence[Job[Result]]) -> Generator[Result, None, None]:
+    def run(
+        self, jobs: Sequence[Job[Result]], on: Instance | None = None
+    ) -> Generator[Result, None, None]:
         """What the jobs yield, as it comes. Each instance begins with the job of its own number."""
         waiting = deque(jobs)
-        while waiting and len(self.instances) > 1:
+        while waiting and len(self.instances) > 1 and not on:
             yield from self._side_by_side(waiting)
         for job in waiting:
-            yield from self.persisting(job, self.instances[0])
+            yield from self.persisting(job, on or self.instances[0])
 
     def persisting(self, job: Job[Result], env: Instance) -> Iterator[Result]:
         """The job, on an env that is made anew after each failure that may be retried."""
@@ -86,7 +118,7 @@ class RealEnvs:
         while True:
             try:
                 for result in job(env):
-                    failures = 0
+                    failures *= result is None
                     yield result
                 return
             except EnvError as error:
@@ -142,10 +174,12 @@ class RealEnvs:
             self._close_envs()
 
     def _close_envs(self) -> None:
-        with ThreadPoolExecutor(max(len(self.instances), 1)) as threads:
-            threads.map(Instance.close, self.instances[1:])
-            for first in self.instances[:1]:  # In this thread, which may be the one that made it.
-                first.close()
+        with ThreadPoolExecutor(max(len(self._made), 1)) as threads:
+            for instance in self._made:
+                if self._here:  # In this thread, which may be the one that made it.
+                    instance.close()
+                else:
+                    threads.submit(instance.close)
 
 
 class Opener:

@@ -100,7 +100,13 @@ def content(description: Description, name: str) -> tuple[str, str]:
         lines.append(f"{_loop('i', program.nodes[number].size)} {output}[i] = {at(number, 'i')};")
     scratch = f"{'static ' * (4 * room > MOST_ON_STACK)}float v[{room}];"
     unused = "(void)j, (void)k, (void)best;"
-    body = [scratch, "long i, j = 0, k = 0, best = 0;", unused, *lines, f"return {at(refused, '0')} > 0.5f;"]
+    body = [
+        scratch,
+        "long i, j = 0, k = 0, best = 0;",
+        unused,
+        *lines,
+        f"return {at(refused, '0')} > 0.5f;",
+    ]
     signature = SIGNATURE.format(name)
     source = [
         f"{MARK}. Its header says how to call it. */\n#include <math.h>",
@@ -113,7 +119,11 @@ def content(description: Description, name: str) -> tuple[str, str]:
 
 def _header(description: Description, name: str, scratch: int) -> str:
     """`scratch` is in bytes."""
-    observations, actions, period = description.observations, description.actions, description.period
+    observations, actions, period = (
+        description.observations,
+        description.actions,
+        description.period,
+    )
     verdict, static = description.verdict or "none", scratch > MOST_ON_STACK
     macros = {
         **dict(zip(("OBSERVATIONS", "ACTIONS", "STATE"), description.sizes, strict=True)),

@@ -46,7 +46,11 @@ def content(description: Description, name: str) -> bytes:
 
 
 def _metadata(description: Description) -> dict[str, Any]:
-    observations, actions, period = description.observations, description.actions, description.period
+    observations, actions, period = (
+        description.observations,
+        description.actions,
+        description.period,
+    )
     return {
         "observation": [x.name for x in observations],
         "action": [x.name for x in actions],

@@ -19,7 +19,9 @@ REJECTED = {
 
 
 @devices.set_up_jax()
-def export(run_or_policy: Path, output: Path, name: str = "policy", force: bool = False) -> list[Path]:
+def export(
+    run_or_policy: Path, output: Path, name: str = "policy", force: bool = False
+) -> list[Path]:
     """Gives the files that it wrote. `name` is the prefix of the C names."""
     format = files.check_output(output, (".onnx", ".c"))
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):

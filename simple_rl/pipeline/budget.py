@@ -1,4 +1,6 @@
-"""Splits a budget of real steps into epochs."""
+"""Splits a budget of real steps into epochs, and between training and evaluation."""
+
+import sys
 
 from simple_rl.config import reading
 from simple_rl.pipeline.settings import SimPLe
@@ -17,7 +19,7 @@ def in_epochs(
 
     The epochs do not depend on the budget, so an extended run equals one that asked for more.
     """
-    if settings.steps is None:
+    if settings.training_steps is None:
         return {}
     order = list(table.bindings)
     if EPOCHS in order and order.index(EPOCHS) > order.index(STEPS):
@@ -29,7 +31,35 @@ def in_epochs(
         short = (SHORT_EPOCH_OF_FRAMES if settings.images else SHORT_EPOCH) * settings.real_streams
         short = short if settings.continue_episodes else size
         size = before.real_steps_per_epoch if before else short
-    collected = "collect" in counters.modes_done
-    taken = counters.real_steps if collected else counters.epoch_began_at.get("collect", 0)
-    epochs = counters.epoch + collected + max(-(-(settings.steps - taken) // size), 0)
+    collected, taken = "collect" in counters.modes_done, _taken(counters)
+    epochs = counters.epoch + collected + max(-(-(settings.training_steps - taken) // size), 0)
     return {SIZE: size, EPOCHS: epochs}
+
+
+def for_training(settings: SimPLe, counters: Counters) -> int:
+    """In the whole run. Earlier epochs may have had another size."""
+    collected = "collect" in counters.modes_done
+    epochs = settings.n_epochs - counters.epoch - collected
+    planned = _taken(counters) + epochs * settings.real_steps_per_epoch
+    return min(planned, settings.training_steps or planned)
+
+
+def _taken(counters: Counters) -> int:
+    """By the collections that are complete."""
+    collected = "collect" in counters.modes_done
+    return counters.real_steps if collected else counters.epoch_began_at.get("collect", 0)
+
+
+def for_evaluation(settings: SimPLe, counters: Counters, spent: int, first: bool = False) -> int:
+    """The steps that evaluation may still take, after it has `spent` some.
+
+    The `first` episode after the last epoch may take more, so that every run gets a score.
+    """
+    training = for_training(settings, counters)
+    if settings.steps and not settings.env.repeatable:
+        return settings.steps - max(training, counters.real_steps) - counters.repeated_steps - spent
+    if settings.eval.episodes is not None or settings.offline:
+        return sys.maxsize
+    if first:
+        return training - spent if spent < training else training
+    return training // 4 - spent

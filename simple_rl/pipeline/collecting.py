@@ -8,14 +8,16 @@ from contextlib import closing
 
 import numpy as np
 
+from simple_rl.data import retracing
 from simple_rl.data.episodes import Episode, Place
-from simple_rl.envs.codec import Codecs
+from simple_rl.data.retracing import Difference
 from simple_rl.envs.instances import Instance
-from simple_rl.envs.playing import Earlier, Player, begun, play_on, random_player, stepped
-from simple_rl.pipeline.mode import Mode, Run, Span, Work
+from simple_rl.envs.playing import BadValue, Player, Step, begun, play_on, random_player
+from simple_rl.pipeline.mode import RealMode, Run, Span, Work
 from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
 from simple_rl.process import seeds
+from simple_rl.process.errors import Error, Interrupted, UsageError
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 
@@ -23,10 +25,10 @@ log = logging.getLogger(__name__)
 LONGEST_EPISODE = 10_000  # Under no time limit. It bounds what a resumed run has to repeat.
 
 
-class Collect(Mode):
+class Collect(RealMode):
     """Its local steps are real steps."""
 
-    name, learns = "collect", False
+    name = "collect"
 
     def __init__(self, run: Run, player: Player | None = None) -> None:
         super().__init__(run)
@@ -35,23 +37,44 @@ class Collect(Mode):
     def steps(self, epoch: int) -> int:
         return self.run.new_steps
 
+    def stored(self, epoch: int) -> int:
+        return self._store.steps(epoch)
+
     def work(self, state: State, span: Span) -> Work:
         player = self._player or self._choose_player(state, span.epoch)
         total, streams = span.last - span.first, self.settings.real_streams
-        left = total - self._store.steps(span.epoch)
-        jobs = []
-        for stream in range(streams):
-            done = sum(self._stored(span.epoch, stream))
-            steps = min(max(len(range(stream, total, streams)) - done, 0), max(left, 0))
+        left, jobs = total - self.stored(span.epoch), []
+        done = [sum(self._lengths(span.epoch, stream)) for stream in range(streams)]
+        elsewhere = self.stored(span.epoch) - sum(done)  # In streams that the run no longer has.
+        for stream, taken in enumerate(done):
+            steps = min(max(len(range(stream, total, streams)) - taken, 0), max(left, 0))
             left -= steps
-            jobs.append(functools.partial(self._stream, player, span.epoch, stream, done + steps))
-        now = span.first + self._store.steps(span.epoch)
-        yield state, now, {}
+            jobs.append(functools.partial(self._stream, player, span.epoch, stream, taken + steps))
+        yield state, max(span.first + elsewhere + sum(done), span.now), {}
         assert self.run.envs is not None
         with closing(self.run.envs.run(jobs)) as stored:
-            for steps in stored:
-                now += steps
-                yield state, now, {}
+            for stream, taken in stored:
+                done[stream] = taken
+                yield state, max(span.first + elsewhere + sum(done), span.now), {}
+
+    def most_repeats(self) -> int:
+        """The steps that may be taken again, to get back to where unfinished episodes stand."""
+        settings, counters, envs = self.settings, self.run.files.counters, self.run.envs
+        epoch = counters.epoch + ("collect" in counters.modes_done)
+        if not (envs and settings.env.repeatable) or epoch >= settings.n_epochs:
+            return 0
+        places = []
+        for stream in range(settings.real_streams):
+            if latest := self._store.latest(epoch, stream):
+                places.append(latest if self._store.interrupted(latest) else None)
+            elif epoch:
+                places.append(self.unfinished(epoch - 1, stream))
+        steps = sum(x.steps for at in places if at for x in self._store.pieces(at).values())
+        if settings.continue_episodes and len(envs.instances) < settings.real_streams:
+            longest = settings.real_streams * (self.run.time_limit or self._longest)
+            later = range(epoch + 1, settings.n_epochs)
+            steps += sum(min(each * settings.real_steps_per_epoch, longest) for each in later)
+        return steps
 
     def finish(self, state: State, span: Span) -> Row:
         entries = self._store.entries(span.epoch).values()
@@ -98,93 +121,125 @@ class Collect(Mode):
         self.run.ingest(epoch - 1)  # A resumed run has not yet.
         return bool(self.run.buffer.evidence == 0 and self.run.replay.steps >= patience)
 
-    def _stored(self, epoch: int, stream: int) -> list[int]:
-        """The steps of each of a stream's episodes."""
+    def _lengths(self, epoch: int, stream: int) -> list[int]:
         return [x.steps for at, x in self._store.entries(epoch).items() if at.stream == stream]
 
     def _stream(
         self, player: Player, epoch: int, stream: int, total: int, env: Instance
-    ) -> Iterator[int]:
-        """Yields the number of steps each time that it stores some."""
-        stored = self._stored(epoch, stream)
-        place, left = Place(epoch, stream, len(stored)), total - sum(stored)
-        codecs, limit = self.run.codecs, sys.maxsize
-        if self.settings.continue_episodes and not self.run.time_limit:
-            limit = LONGEST_EPISODE
-        while left:
-            name, seed = str(place), seed_at(self.settings.seed, place)
-            if so_far := self._taken_up(env, place, limit):
-                observation, done = _observation(so_far, codecs, -1), so_far.steps
-                earlier = _latest_steps(so_far, codecs, self.settings.policy.frames - 1)
-            else:
-                observation, done, earlier = begun(env, codecs, seed, name), 0, []
-            choose = player(seeds.derive(seed, "actions"), earlier)
-            steps = play_on(
-                env, codecs, choose, observation, range(done, min(done + left, limit)), name
-            )
-            for piece in [list(steps)] if self.settings.env.repeatable else ([x] for x in steps):
-                self._store.add(place, Episode.of(piece)._replace(continues=bool(so_far)))
-                left -= len(piece)
-                yield len(piece)
-            env.stands_at, place = place, place._replace(number=place.number + 1)
+    ) -> Iterator[tuple[int, int]]:
+        """Yields the stream and the number of its steps, each time that it stores some."""
+        lengths = self._lengths(epoch, stream)
+        number, done = len(lengths), sum(lengths)
+        if done < total and self.settings.env.repeatable:
+            last = Place(epoch, stream, number - 1)
+            if self._store.interrupted(last):  # It is taken again, and then goes on.
+                number, done = number - 1, done - lengths[-1]
+        while done < total:
+            for steps in self._episode(player, Place(epoch, stream, number), total - done, env):
+                done += steps
+                yield stream, done
+            number += 1
 
-    def _taken_up(self, env: Instance, place: Place, limit: int) -> Episode | None:
+    def _episode(self, player: Player, place: Place, most: int, env: Instance) -> Iterator[int]:
+        """Yields the number of steps each time that it stores some."""
+        codecs, name, seed = self.run.codecs, str(place), seed_at(self.settings.seed, place)
+        kept, so_far = self._store.interrupted(place), self._taken_up(env, place)
+        if kept and kept.continues != bool(so_far):
+            yield kept.steps
+            return
+        if so_far:
+            observation, done = retracing.observation(so_far, codecs, -1), so_far.steps
+            earlier = retracing.latest_steps(so_far, codecs, self.settings.policy.frames - 1)
+        else:
+            observation, done, earlier = begun(env, codecs, seed, name), 0, []
+        choose = player(seeds.derive(seed, "actions"), earlier)
+        steps = play_on(
+            env, codecs, choose, observation, range(done, min(done + most, self._longest)), name
+        )
+        piece: list[Step] = []
+
+        def store(interrupted: bool = False) -> int:
+            self._store.add(place, Episode.of(piece)._replace(continues=bool(so_far)), interrupted)
+            return len(piece)
+
+        try:
+            for step in steps:
+                if (
+                    kept
+                    and len(piece) < kept.steps
+                    and retracing.difference(step, kept, len(piece))
+                ):
+                    piece.clear()
+                    self._explain_difference(env, place)
+                    yield kept.steps
+                    return
+                piece.append(step)
+                if not self.settings.env.repeatable:
+                    yield store()
+                    piece.clear()
+        except (Error, Interrupted) as error:
+            if len(piece) >= (kept.steps if kept else 1):
+                store(interrupted=not isinstance(error, BadValue))  # That would only recur.
+            raise
+        if piece:
+            yield store()
+        env.stands_at = place
+
+    @property
+    def _longest(self) -> int:
+        endless = self.settings.continue_episodes and not self.run.time_limit
+        return LONGEST_EPISODE if endless else sys.maxsize
+
+    def unfinished(self, epoch: int, stream: int) -> Place | None:
+        """Where an episode lies that this epoch left for the next one to go on with."""
+        last = self._store.latest(epoch, stream) if self.settings.continue_episodes else None
+        if last is None or any(
+            x["epoch"] == epoch and x.get("cuts") for x in self.run.files.scores
+        ):
+            return None
+        pieces = self._store.pieces(last)
+        too_long = sum(piece.steps for piece in pieces.values()) >= self._longest
+        return None if pieces[last].ended or too_long else last
+
+    def _taken_up(self, env: Instance, place: Place) -> Episode | None:
         """The episode that the last epoch left unfinished, with the env standing at its end."""
-        if not self.settings.continue_episodes or place.number or not place.epoch:
+        last = place.epoch and not place.number and self.unfinished(place.epoch - 1, place.stream)
+        if not isinstance(last, Place) or (
+            env.stands_at != last and not self.settings.env.repeatable
+        ):
             return None
-        last = self._store.latest(place.epoch - 1, place.stream)
-        if last is None or self._store.pieces(last)[last].ended:
+        if env.stands_at != last and (found := self._first_difference(env, last)):
+            self._explain_difference(env, last, found)
             return None
-        episode = self._store.whole(last)
-        if episode.steps >= limit:
-            return None
-        if env.stands_at == last:
-            return episode
-        first = min(self._store.pieces(last))
-        return (
-            episode
-            if self.settings.env.repeatable and self._retraced(env, episode, first)
-            else None
+        return self._store.whole(last)
+
+    def _first_difference(self, env: Instance, place: Place) -> Difference | None:
+        first = min(self._store.pieces(place))
+        seed, name = seed_at(self.settings.seed, first), f"the repeat of {first}"
+        return retracing.first_difference(
+            env, self.run.codecs, self._store.whole(place), seed, name
         )
 
-    def _retraced(self, env: Instance, episode: Episode, place: Place) -> bool:
-        """An env's state cannot be saved, but its seed and the stored actions lead back to it."""
-        codecs, name = self.run.codecs, f"the repeat of {place}"
-        observation = begun(env, codecs, seed_at(self.settings.seed, place), name)
-        for index in range(episode.steps + 1):
-            stored = _observation(episode, codecs, index)
-            if any((observation[part] != stored[part]).any() for part in stored):
-                log.warning(
-                    "the env did not repeat step %d of an unfinished episode, so that is cut. If "
-                    "it never does, set Env.repeatable = False, which spares the attempt",
-                    index,
-                )
-                return False
-            if index < episode.steps:
-                action = codecs.action.member(_action(episode, codecs, index))
-                step = stepped(env, codecs, observation, action, f"{name}, step {index}")
-                observation = step.next_observation
-                self.run.repeated_steps[place.stream] += 1
-        return True
+    def _explain_difference(
+        self, env: Instance, place: Place, found: Difference | None = None
+    ) -> None:
+        """A reward that differs in the same way twice is no noise: the env has been edited."""
+        found = found or self._first_difference(env, place)
+        if found and found.of_reward and not self.run.accept_changes:
+            if found == self._first_difference(env, place):
+                raise changed_env(found, place)
+        log.warning(
+            "the env did not repeat an unfinished episode, so that is cut. If it never does, set "
+            "Env.repeatable = False, which spares the attempt"
+        )
+
+
+def changed_env(found: Difference, place: Place) -> UsageError:
+    return UsageError(
+        f"the env has changed since this run's steps were taken: in {place}, {found}. Choose "
+        "another --output-dir, or pass --accept-changes to learn from old and new steps alike"
+    )
 
 
 def seed_at(seed: int, place: Place) -> int:
     return seeds.derive(seed, "collect", *place)
-
-
-def _observation(episode: Episode, codecs: Codecs, index: int) -> Arrays:
-    return {field.name: episode.arrays[field.name][index] for field in codecs.observation.fields}
-
-
-def _action(episode: Episode, codecs: Codecs, index: int) -> Arrays:
-    return {field.name: episode.arrays[field.name][index] for field in codecs.action.fields}
-
-
-def _latest_steps(episode: Episode, codecs: Codecs, count: int) -> Earlier:
-    return [
-        (
-            codecs.observation.encode_one(_observation(episode, codecs, index)),
-            codecs.action.encode_one(_action(episode, codecs, index)),
-        )
-        for index in range(max(episode.steps - count, 0), episode.steps)
-    ]

@@ -1,14 +1,14 @@
 """The SimPLe loop: collect, train the world model, train the policy inside it, evaluate."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 from simple_rl.pipeline.collecting import Collect
 from simple_rl.pipeline.evaluating import Evaluate
 from simple_rl.pipeline.learning import Clone, TrainOnReal, TrainWithModel
-from simple_rl.pipeline.mode import Mode, Run, Span
+from simple_rl.pipeline.mode import Mode, RealMode, Run, Span
 from simple_rl.pipeline.modelling import TrainModel
 from simple_rl.pipeline.state import State
 from simple_rl.process import machine, progress
@@ -72,7 +72,8 @@ def _run_mode(
     began, step = time.monotonic() - counters.seconds, span.now
     try:
         with (
-            progress.bar(label, span.now - span.first, steps) as show,
+            _counting_calls(mode, state, span, restarter),
+            progress.bar(label, *mode.progress(span, step), lines=not mode.learns) as show,
             closing(mode.work(state, span)) as work,
         ):
             for state, step, reports in work:
@@ -80,7 +81,7 @@ def _run_mode(
                 counters.local_steps = restarter.counts_at(step)
                 counters.totals = add_up(counters.totals, reports)
                 counters.seconds = time.monotonic() - began
-                show(step - span.first)
+                show(mode.progress(span, step)[0])
                 if files.due and step < span.last:
                     files.save(state)
                     stop.check()
@@ -99,14 +100,27 @@ def _run_mode(
     return state
 
 
+@contextmanager
+def _counting_calls(mode: Mode, state: State, span: Span, restarter: Restarter) -> Iterator[None]:
+    """However a mode leaves the env, a checkpoint gets the count of its steps."""
+    try:
+        yield
+    except BaseException:
+        if isinstance(mode, RealMode):
+            step = min(max(span.first + mode.stored(span.epoch), span.now), span.last - 1)
+            mode.run.files.counters.local_steps = restarter.counts_at(step)
+            mode.run.count_steps()
+            with suppress(Error):  # The first failure is the one to report.
+                mode.run.files.save(state)
+        raise
+    if isinstance(mode, RealMode):
+        mode.run.count_steps()
+
+
 def _save_finished(mode: Mode, state: State, row: Row, closes_epoch: bool) -> None:
     files, counters = mode.run.files, mode.run.files.counters
-    counters.repeated_steps += mode.run.repeated_steps.total()
-    mode.run.repeated_steps.clear()
-    if isinstance(mode, Evaluate):
-        counters.eval_steps = sum(score["length"] for score in files.scores)
-        if row["return"] == counters.best_return:
-            files.export(state, best=True)
+    if isinstance(mode, Evaluate) and row["return"] == counters.best_return:
+        files.export(state, best=True)
     if mode.changes_policy or closes_epoch:
         files.export(state)
     if closes_epoch:

@@ -3,9 +3,8 @@
 import abc
 import math
 import sys
-from collections import Counter
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from simple_rl.data.batches import Buffer
@@ -35,8 +34,25 @@ class Run:
     buffer: Buffer  # The steps that have been ingested, on the device.
     relabel: Relabel | None = None
     ingested: int = INITIAL - 1
-    # By stream: real steps taken again to reach an unfinished episode, and not yet counted.
-    repeated_steps: Counter[int] = field(default_factory=Counter)
+    accept_changes: bool = False
+
+    def __post_init__(self) -> None:
+        """A kill may have left steps in the files that no checkpoint has counted."""
+        counters, store = self.files.counters, self.files.episodes
+        stored = sum(store.steps(epoch) for epoch in store.epochs if epoch != INITIAL)
+        self._earlier_calls = counters.repeated_steps + max(
+            counters.real_steps + counters.eval_steps, stored + self.files.scored_steps
+        )
+
+    @property
+    def calls(self) -> int:
+        """How often the env's `step` has been called, in the whole run."""
+        return self._earlier_calls + (self.envs.steps if self.envs else 0)
+
+    def count_steps(self) -> None:
+        """While no env is stepping. A call that led to no stored step has to be made again."""
+        counters = self.files.counters
+        counters.repeated_steps = max(self.calls - counters.real_steps - counters.eval_steps, 0)
 
     @property
     def earlier_steps(self) -> int:
@@ -46,7 +62,7 @@ class Run:
     @property
     def new_steps(self) -> int:
         """The real steps of the current epoch. The budget may cut the last one short."""
-        left = (self.settings.steps or sys.maxsize) - self.earlier_steps
+        left = (self.settings.training_steps or sys.maxsize) - self.earlier_steps
         return max(min(self.settings.real_steps_per_epoch, left), 0)
 
     @property
@@ -97,6 +113,10 @@ class Mode(abc.ABC):
     def work(self, state: State, span: Span) -> Work:
         """Takes the steps that are left, and yields wherever a checkpoint could be saved."""
 
+    def progress(self, span: Span, step: int) -> tuple[int, int]:
+        """The steps that are shown as done, and their most."""
+        return step - span.first, span.last - span.first
+
     def finish(self, state: State, span: Span) -> Row:
         """What the mode's row of metrics holds, beside the means of its steps' reports."""
         return {}
@@ -108,3 +128,13 @@ class Mode(abc.ABC):
     def steps_in_each(self) -> int:
         """How many env steps one local step stands for, for the rate that is reported."""
         return 1
+
+
+class RealMode(Mode):
+    """It steps the real env, and what it finishes goes straight to disk."""
+
+    learns = False
+
+    @abc.abstractmethod
+    def stored(self, epoch: int) -> int:
+        """How many of this epoch's local steps are on disk."""

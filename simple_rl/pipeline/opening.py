@@ -11,7 +11,9 @@ from simple_rl.data.importing import read_episodes
 from simple_rl.data.replay import Replay
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.workers import Opener, RealEnvs
-from simple_rl.pipeline import changes, sources
+from simple_rl.pipeline import budget, changes, sources
+from simple_rl.pipeline.collecting import Collect
+from simple_rl.pipeline.evaluating import Evaluate
 from simple_rl.pipeline.mode import Run
 from simple_rl.pipeline.run_files import RunFiles
 from simple_rl.pipeline.settings import Resolved, SimPLe
@@ -108,10 +110,30 @@ def opened(
             initial.clear()
         if not files.journal.saved:
             files.save(state)
-        yield (
-            Run(settings, codecs, time_limit, envs, files, replay, replay.buffer(), relabel),
-            state,
-        )
+        run = Run(settings, codecs, time_limit, envs, files, replay, replay.buffer(), relabel)
+        run.accept_changes = accept_changes
+        _announce(run)
+        yield run, state
+
+
+def _announce(run: Run) -> None:
+    """The most steps that the run will have taken at its end, and the memory that images need."""
+    settings, counters, store = run.settings, run.files.counters, run.files.episodes
+    stored = sum(store.steps(epoch) for epoch in store.epochs if epoch != INITIAL)
+    training = max(budget.for_training(settings, counters), stored)
+    if run.envs:
+        evaluation = run.files.scored_steps + Evaluate(run).most_steps()
+        repeats = run.calls - stored - run.files.scored_steps + Collect(run).most_repeats()
+        parts = {"training": training, "evaluation": evaluation, "repeats": repeats}
+        uses = ", ".join(f"{steps:,} for {name}" for name, steps in parts.items() if steps)
+        total, repeat = sum(parts.values()), settings.env.action_repeat
+        each = f"; each is {repeat} steps of the env" if repeat > 1 else ""
+        log.info("at most %s real steps%s%s", f"{total:,}", uses and f": {uses}", each)
+    if cameras := run.codecs.observation.cameras:
+        steps = training + store.steps(INITIAL)
+        megabytes = steps * run.codecs.observation.layout.bytes / 1e6
+        size = f"the run's {steps:,} steps will take {megabytes:,.0f} MB of memory"
+        log.info("%s", "; ".join([*(str(camera.framing) for camera in cameras), size]))
 
 
 def _envs(settings: SimPLe, opener: Opener) -> RealEnvs | None:
@@ -164,8 +186,5 @@ def _replay(
     store, now, per_epoch = files.episodes, files.counters.epoch, settings.real_steps_per_epoch
     beyond = (max(store.steps(epoch) - per_epoch * (epoch >= now), 0) for epoch in store.epochs)
     steps = initial_steps + sum(beyond) + (settings.n_epochs - now) * per_epoch
-    if cameras := codecs.observation.cameras:
-        size = f"the run's {steps:,} steps will take {steps * layout.bytes / 1e6:,.0f} MB of memory"
-        log.info("%s", "; ".join([*(str(camera.framing) for camera in cameras), size]))
     initial_steps += store.steps(INITIAL)
     return new_replay(settings, codecs, steps * (1 + copies), initial_steps, time_limit)

@@ -106,10 +106,19 @@ class RunFiles:
         waited = time.monotonic() - self._saved_at
         return stop.requested or waited >= self._resolved.settings.saving.seconds
 
+    @property
+    def scores(self) -> list[metrics.Row]:
+        """Those since the env or the way of evaluating last changed."""
+        return self._scores[self.counters.scores_from :]
+
+    @property
+    def scored_steps(self) -> int:
+        return sum(score["length"] for score in self._scores)
+
     def add_score(self, score: metrics.Row) -> None:
         """Of one evaluation episode, which is then never taken again."""
         self._evaluations.append(Archive({}, score))
-        self.scores.append(score)
+        self._scores.append(score)
 
     def save(self, state: State, row: metrics.Row | None = None) -> None:
         """The checkpoint comes last: until it lands, a resumed run does the rest again."""
@@ -154,4 +163,4 @@ class RunFiles:
         self.counters = counters
         self.episodes = EpisodeStore(directory.episodes, counters.episode_sizes)
         self._evaluations = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
-        self.scores = [record.notes for _, record in self._evaluations.scan()]
+        self._scores = [record.notes for _, record in self._evaluations.scan()]

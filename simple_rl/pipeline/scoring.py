@@ -15,6 +15,7 @@ from simple_rl.config.binding import Builder
 from simple_rl.envs import making
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.instances import Instance
+from simple_rl.envs.playing import play
 from simple_rl.envs.workers import RealEnvs
 from simple_rl.pipeline import evaluating, request
 from simple_rl.pipeline.settings import Eval
@@ -61,7 +62,9 @@ def evaluate(
     def episode(number: int, env: Instance) -> Iterator[Row]:
         played = _Filmed(env, on_frame) if on_frame and number == 0 else env
         episode_seed, name = seeds.derive(seed, "evaluate", number), f"episode {number}"
-        yield evaluating.score(played, policy.codecs, policy.player, episode_seed, limit, name)
+        steps = play(played, policy.codecs, policy.player, episode_seed, limit, name)
+        *_, score = evaluating.running_score(steps)
+        yield score
 
     with closing(RealEnvs(settings)) as envs, progress.bar("evaluate", 0, episodes) as show:
         codecs = Codecs.of(*envs.spaces[:2], policy.codecs.observation.images)
@@ -69,7 +72,7 @@ def evaluate(
         for score in envs.run([functools.partial(episode, n) for n in range(episodes)]):
             scores.append(score)
             show(len(scores))
-    evaluating.warn_of_cut(scores, limit)
+    evaluating.warn_of_cut(scores)
     returns = [score["return"] for score in scores]
     return {
         "mean_return": float(np.mean(returns)),

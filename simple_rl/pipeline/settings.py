@@ -70,7 +70,7 @@ class Dreams:
 
 @dataclass(frozen=True)
 class Eval:
-    episodes: Count = 10
+    episodes: Count | None = None  # None: as many as the budget allows.
     every: Size | None = None
     max_steps: Size = 10_000
     temperature: Weight = 0.0
@@ -134,6 +134,13 @@ class SimPLe:
     @property
     def offline(self) -> bool:
         return self.real_steps_per_epoch == 0
+
+    @property
+    def training_steps(self) -> int | None:
+        """On a real system `steps` covers evaluation too, which gets a fifth of them."""
+        if self.steps is None or self.env.repeatable or self.eval.episodes == 0:
+            return self.steps
+        return self.steps - self.steps // 5
 
     @property
     def known_reward(self) -> Callable[..., Any] | None:

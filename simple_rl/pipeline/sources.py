@@ -95,7 +95,7 @@ def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: RealEnvs | None) ->
     classes = sum(codecs.layouts.action.classes)
     if not classes or codecs.layouts.action.mask:
         return False
-    if envs is None or (settings.offline and not settings.eval.episodes):
+    if envs is None or (settings.offline and settings.eval.episodes == 0):
         source = RunDirectory(settings.initial_episodes or "")
         return source.begun and bool(stored_codecs(source).observation.beside)
 

@@ -24,7 +24,13 @@ from simple_rl.envs.spaces import MASK
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
-from simple_rl.policies.safety import NO_DATA, ActionFilter, DataRange, ObservationRefused, RangeCheck
+from simple_rl.policies.safety import (
+    NO_DATA,
+    ActionFilter,
+    DataRange,
+    ObservationRefused,
+    RangeCheck,
+)
 from simple_rl.policies.towers import ARCHITECTURES
 from simple_rl.process import seeds
 from simple_rl.process.errors import UsageError
@@ -72,7 +78,9 @@ def policy_bytes(
             name: x for name, x in vars(env).items() if name in FIRST or x != getattr(Env, name)
         },
     }
-    ends = data_range and np.nan_to_num(np.array(data_range, np.float32)).tolist()  # JSON lacks inf.
+    ends = (
+        data_range and np.nan_to_num(np.array(data_range, np.float32)).tolist()
+    )  # JSON lacks inf.
     optional = {"log": from_log, "range": ends, "period": period}
     return archive.pack("policy", weights, notes | {name: x for name, x in optional.items() if x})
 
@@ -139,7 +147,9 @@ class LoadedPolicy:
         proposed = self._choose(seen)
         if not np.isfinite(proposed).all():  # Its memory would keep the fault.
             self._begin(self._filter.middle if self._latest is None else self._latest)
-            raise ObservationRefused("the network's action is not finite", self._member(self._latest))
+            raise ObservationRefused(
+                "the network's action is not finite", self._member(self._latest)
+            )
         action = self._filter.decode(proposed)
         if self._latest is not None:
             action = self._filter.rate_limited(action, self._latest)

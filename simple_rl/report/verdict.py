@@ -219,7 +219,9 @@ def _by_step(evidence: Evidence, ended: Iterable[Scores]) -> str:
     rewards = list(series(evidence.rows, "collect", "reward_per_step").values())
     if len(rewards) < 2 or any(x.terminated for scores in ended for x in scores):
         return ""
-    return f": it earned {rewards[0]:.4g} a step in the first epoch, and {rewards[-1]:.4g} in the last"
+    return (
+        f": it earned {rewards[0]:.4g} a step in the first epoch, and {rewards[-1]:.4g} in the last"
+    )
 
 
 def _scored(scores: Scores) -> str:

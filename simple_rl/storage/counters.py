@@ -19,6 +19,7 @@ class Counters:
     metrics_size: int = 0
     metrics_checksum: int | None = None
     evaluations_size: int = 0
+    scores_from: int = 0  # Evaluation episodes before this one were taken under other settings.
     episode_sizes: dict[str, int] = field(default_factory=dict)  # By shard.
     # Of the mode under way: its time so far, and the sums of what its steps reported.
     under_way: str | None = None

@@ -71,6 +71,11 @@ class Shard:
             self.sync()
         return offset
 
+    def rewind(self, offset: int) -> None:
+        """The next record replaces all from this one on."""
+        with self._lock:
+            self.size, self._synced_size = offset, min(self._synced_size, offset)
+
     def sync(self) -> int:
         """Returns how many bytes are now safely on the disk."""
         with self._lock, files.writing(self.path):

@@ -64,11 +64,11 @@ def program() -> None:
 @click.option("--accept-changes", is_flag=True, help="Resume under changed settings.")
 def train(**options: Any) -> None:
     """Train a policy. The same command again resumes."""
-    from simple_rl.pipeline import training
+    from simple_rl import api
     from simple_rl.report.summary import findings
 
     with _chatter_aside():
-        status = training.train(**options)
+        status = api.train(**options)
     click.echo(_describe(status))
     for finding in findings(Path(status["run"])):
         click.echo(finding.text)
@@ -83,10 +83,10 @@ def train(**options: Any) -> None:
 @set_option
 def collect(**options: Any) -> None:
     """Record episodes without training. The same command again resumes."""
-    from simple_rl.pipeline import training
+    from simple_rl import api
 
     with _chatter_aside():
-        status = training.collect(**options)
+        status = api.collect(**options)
     click.echo(_describe(status))
 
 
@@ -175,9 +175,9 @@ def simulate(as_json: bool, **options: Any) -> None:
 @click.option("--force", is_flag=True, help="Even if its verdict is worse or unsupported.")
 def export(**options: Any) -> None:
     """Write a policy in a form that runs without this package."""
-    from simple_rl.export import writing
+    from simple_rl import api
 
-    for path in writing.export(**options):
+    for path in api.export(**options):
         click.echo(path)
 
 

@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from simple_rl.api import train
     from simple_rl.pipeline.prediction import load_model
-    from simple_rl.pipeline.training import train
     from simple_rl.pipeline.world_env import load_world
     from simple_rl.policies.saved import load_policy
     from simple_rl.process.errors import Error, Interrupted, UsageError
@@ -36,7 +36,7 @@ _MODULES = {
     "load_model": "pipeline.prediction",
     "load_policy": "policies.saved",
     "load_world": "pipeline.world_env",
-    "train": "pipeline.training",
+    "train": "api",
 }
 
 

@@ -15,6 +15,7 @@ from simple_rl.envs import goals, spaces, wrappers
 from simple_rl.envs.making import EnvError, GymEnv
 from simple_rl.envs.spaces import MASK
 from simple_rl.process.errors import Error, Interrupted, UsageError
+from simple_rl.storage import fingerprints
 
 # Their statistics move with every step, and a policy file does not hold them.
 STATEFUL = (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward)
@@ -47,6 +48,8 @@ class Hosted:
         both = env.observation_space, env.action_space
         for space in both:
             list(spaces.leaves(space))  # Refuses the kinds that we cannot describe.
+        in_observation = isinstance(both[0], gymnasium.spaces.Dict) and MASK in both[0].spaces
+        self._expects_mask = in_observation or isinstance(both[1], gymnasium.spaces.Box)
         for layer in _layers(env):
             if isinstance(layer, STATEFUL) and layer.update_running_mean:
                 raise UsageError(
@@ -59,6 +62,7 @@ class Hosted:
             "time_limit": wrappers.time_limit(env),
             "has_goals": goals.has_goals(env),
             "identity": (os.getpid(), id(env.unwrapped)),
+            "code": fingerprints.source_files([*_layers(env), env.unwrapped]),
         }
 
     def _reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
@@ -67,7 +71,9 @@ class Hosted:
         result = self._env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
             raise EnvError(f"reset must return (observation, info), and returned {result!r:.80}")
-        return _plain(result[0]), self._signals(result[1])
+        signals = self._signals(result[1])
+        self._expects_mask |= MASK in signals
+        return _plain(result[0]), signals
 
     def _step(self, action: Any) -> tuple[Any, ...]:
         result = self._env.step(action)
@@ -78,7 +84,10 @@ class Hosted:
             )
         observation, reward, terminated, truncated, info = result
         ends = bool(terminated), bool(truncated)
-        return _plain(observation), _plain(reward), *ends, self._signals(info)
+        signals = self._signals(info)
+        if MASK in signals and not self._expects_mask:
+            raise UsageError(f"the env's step gives an {MASK}, so its reset must give one too")
+        return _plain(observation), _plain(reward), *ends, signals
 
     def _signals(self, info: Any) -> dict[str, Any]:
         """The rest of the info may be large, or may not survive pickling."""

@@ -37,9 +37,14 @@ class Instance:
         return spaces.Spaces(observation, action, *facts)
 
     @property
-    def identity(self) -> int:
-        """Of the env in its process, once it has been described."""
-        return int(self._description["identity"])
+    def identity(self) -> object:
+        """Tells envs apart, once they have been described."""
+        return self._description["identity"]
+
+    @property
+    def code(self) -> list[str]:
+        """The user's files that define the env, once it has been described."""
+        return list(self._description["code"])
 
     def foresee(self, seed: int) -> Any:
         """The next reset ahead of its time, so that a look at it costs the env nothing."""

@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from simple_rl.logs import numbers, tables, times
-from simple_rl.logs.settings import Log
+from simple_rl.logs.settings import Log, matching
 from simple_rl.logs.tables import ROW, SPILLED
 from simple_rl.process.errors import UsageError
 
@@ -56,7 +56,7 @@ class Record:
 
 def read(settings: Log, asking: bool = False) -> list[Record]:
     """In a log that is `asking` what would happen, empty readings are no fault."""
-    paths = [path for name in settings.files for path in _matching(Path(name))]
+    paths = [path for name in settings.files for path in _found(name)]
     tables.check_bytes(sum(path.stat().st_size for path in paths))
     records: list[Record] = []
     for path in dict.fromkeys(paths):
@@ -88,10 +88,10 @@ def listed(rows: Places) -> str:
     return f"row{'s' * (len(ordered) > 1)} {', '.join(shown)}{more}"
 
 
-def _matching(path: Path) -> list[Path]:
-    found = [path] if path.is_file() else sorted(path.parent.glob(path.name or "?"))
+def _found(name: str) -> list[Path]:
+    found = matching(name)
     if not found or not all(each.is_file() for each in found):
-        raise UsageError(f"there is no file {path}")
+        raise UsageError(f"there is no file {name}")
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from simple_rl.config import kinds
@@ -86,3 +87,9 @@ class Log:
     def columns(self) -> list[str]:
         episodes = [self.episode] if self.episode else []
         return list(dict.fromkeys([*self.numbers, *self.times, *episodes]))
+
+
+def matching(name: str) -> list[Path]:
+    """The file of this name, or else those that it matches as a pattern."""
+    path = Path(name)
+    return [path] if path.is_file() else sorted(path.parent.glob(path.name or "?"))

@@ -33,6 +33,8 @@ def in_epochs(
         size = before.real_steps_per_epoch if before else short
     collected, taken = "collect" in counters.modes_done, _taken(counters)
     epochs = counters.epoch + collected + max(-(-(settings.training_steps - taken) // size), 0)
+    if before and (before.steps, before.real_steps_per_epoch) == (settings.steps, size):
+        epochs = max(epochs, before.n_epochs)  # A larger share for evaluation takes no epoch away.
     return {SIZE: size, EPOCHS: epochs}
 
 

@@ -17,7 +17,7 @@ from simple_rl.pipeline.mode import RealMode, Run, Span, Work
 from simple_rl.pipeline.state import State
 from simple_rl.policies import acting
 from simple_rl.process import seeds
-from simple_rl.process.errors import Error, Interrupted, UsageError
+from simple_rl.process.errors import Error, Interrupted, Refused
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 
@@ -208,34 +208,33 @@ class Collect(RealMode):
             env.stands_at != last and not self.settings.env.repeatable
         ):
             return None
-        if env.stands_at != last and (found := self._first_difference(env, last)):
-            self._explain_difference(env, last, found)
+        if env.stands_at != last and (found := first_difference(self.run, env, last)):
+            self._explain(found, env, last)
             return None
         return self._store.whole(last)
 
-    def _first_difference(self, env: Instance, place: Place) -> Difference | None:
-        first = min(self._store.pieces(place))
-        seed, name = seed_at(self.settings.seed, first), f"the repeat of {first}"
-        return retracing.first_difference(
-            env, self.run.codecs, self._store.whole(place), seed, name
-        )
-
-    def _explain_difference(
-        self, env: Instance, place: Place, found: Difference | None = None
-    ) -> None:
+    def _explain(self, found: Difference, env: Instance, place: Place) -> None:
         """A reward that differs in the same way twice is no noise: the env has been edited."""
-        found = found or self._first_difference(env, place)
-        if found and found.of_reward and not self.run.accept_changes:
-            if found == self._first_difference(env, place):
-                raise changed_env(found, place)
+        if found.of_reward and not self.run.accept_changes:
+            again = first_difference(self.run, env, place)
+            if again and again.what == found.what:
+                raise changed_env(again, place)
         log.warning(
-            "the env did not repeat an unfinished episode, so that is cut. If it never does, set "
-            "Env.repeatable = False, which spares the attempt"
+            "the env did not repeat step %d of an unfinished episode, so that is cut. If it never "
+            "does, set Env.repeatable = False, which spares the attempt",
+            found.step,
         )
 
 
-def changed_env(found: Difference, place: Place) -> UsageError:
-    return UsageError(
+def first_difference(run: Run, env: Instance, place: Place) -> Difference | None:
+    """Takes the episode again, from its beginning up to the end of this piece."""
+    first = min(run.files.episodes.pieces(place))
+    episode, seed = run.files.episodes.whole(place), seed_at(run.settings.seed, first)
+    return retracing.first_difference(env, run.codecs, episode, seed, f"the repeat of {first}")
+
+
+def changed_env(found: Difference, place: Place) -> Refused:
+    return Refused(
         f"the env has changed since this run's steps were taken: in {place}, {found}. Choose "
         "another --output-dir, or pass --accept-changes to learn from old and new steps alike"
     )

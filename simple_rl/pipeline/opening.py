@@ -1,5 +1,6 @@
 """Opens a run for training: every check comes first, and only then is anything written."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,24 +47,27 @@ def opened(
     opener: Opener,
     accept_changes: bool = False,
     acting: Codecs | None = None,
+    names_data: bool = True,
 ) -> Iterator[tuple[Run, State] | None]:
     """The run, locked and ready to go on, or None if it is finished.
 
-    `acting` has the spaces of a policy from elsewhere that is to act in the env.
+    `acting` has the spaces of a policy from elsewhere that is to act in the env. A command that
+    `names_data` means the files as they are now, and not the run's copy.
     """
     settings = resolved.settings
     directory.check_usable()
     with devices.set_up_jax(), ExitStack() as stack:
-        changed: list[str] = []
+        changed, inputs = changes.Changes(), {}
         if resuming := directory.begun:
             stack.enter_context(directory.locked())
-            changed = changes.check(directory, resolved, accept_changes)
-            sources.warn_if_changed(Manifest.read(directory), directory)
+            changed = changes.check(directory, resolved, accept_changes, names_data)
+            inputs = Manifest.read(directory).inputs
         files = RunFiles(directory, resolved)
-        if files.finished and not changed:
+        rescoring = _reopen_evaluation(files, settings, changed)
+        if files.finished and not (changed.lines or changed.env_edited or rescoring):
             # It still takes harmless changes, and gets back a policy or a view that it lost.
             manifest = Manifest.read(directory)
-            with files.writing(stored_codecs(directory), manifest.time_limit, manifest.log):
+            with files.writing(stored_codecs(directory), manifest.time_limit, manifest.log, inputs):
                 log.info(
                     "%s is finished; raise --steps or SimPLe.n_epochs to train on", directory.path
                 )
@@ -90,9 +94,9 @@ def opened(
         try:
             state = _state(settings, codecs, files)
         except trees.Misfit as error:
-            lines = [f"{directory.path} has weights that do not fit these changes:", *changed]
+            lines = [f"{directory.path} has weights that do not fit these changes:", *changed.lines]
             raise UsageError(
-                "\n".join([*lines, f"({error})"]) if changed else str(error)
+                "\n".join([*lines, f"({error})"]) if changed.lines else str(error)
             ) from error
 
         if settings.log.files and settings.reward_fn:
@@ -104,16 +108,41 @@ def opened(
             stack.enter_context(directory.locked())
             stack.callback(opener.close)
             directory.check_still_new()
-        stack.enter_context(files.writing(codecs, time_limit, facts))
+        current = changes.inputs(settings, envs, inputs)
+        # An edit of the env is recorded only once it has passed its check.
+        recorded = inputs if changed.env_edited else current
+        stack.enter_context(files.writing(codecs, time_limit, facts, recorded))
         if initial:
             files.episodes.add_initial(initial)
             initial.clear()
-        if not files.journal.saved:
+        if rescoring:
+            files.drop_verdicts()
+        if rescoring or not files.journal.saved:
             files.save(state)
         run = Run(settings, codecs, time_limit, envs, files, replay, replay.buffer(), relabel)
         run.accept_changes = accept_changes
+        if changed.env_edited:
+            try:
+                changes.check_edited_env(run)
+            finally:
+                run.count_steps()
+                files.save(state)
+            dataclasses.replace(Manifest.read(directory), inputs=current).write(directory)
         _announce(run)
         yield run, state
+
+
+def _reopen_evaluation(files: RunFiles, settings: SimPLe, changed: changes.Changes) -> bool:
+    """Whether scores are outdated or too few. If so, a finished run is to be evaluated again."""
+    ours = [x for x in files.scores if x["temperature"] == settings.eval.temperature]
+    last = [x for x in ours if x["epoch"] + 1 == settings.n_epochs]
+    outdated = changed.outdate_scores and bool(files.scores)
+    too_few = files.finished and changed.more_episodes and len(last) < (settings.eval.episodes or 0)
+    if outdated:
+        files.forget_scores()
+    if files.finished and (outdated or too_few):
+        files.counters.reopen_evaluation()
+    return outdated or too_few
 
 
 def _announce(run: Run) -> None:

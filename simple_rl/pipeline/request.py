@@ -52,7 +52,7 @@ def requested(
         with closing(Opener(env if callable(env) else None)) as own:
             begun = directory.begun
             source = _own_config(directory) if begun else presets.fitting(asked, opener or own)
-        table = reading.read([source], lines)
+        table = reading.read([source], [*_upgrades(directory), *lines])
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
     folders = _import_folders([run for run in runs if run])
     resolved = resolve(_anchored(table), folders)
@@ -98,6 +98,13 @@ def _own_config(directory: RunDirectory) -> Path:
     if not directory.config.exists():  # As after a kill in the run's first moment.
         files.write_atomically(directory.config, Manifest.read(directory).config.encode())
     return directory.config
+
+
+def _upgrades(directory: RunDirectory) -> list[str]:
+    """Up to version 2, a run's config held 10 evaluation episodes as the default."""
+    old = directory.begun and Manifest.read(directory).version < 3
+    episodes = reading.read([directory.config], []).bindings.get("Eval.episodes") if old else None
+    return ["Eval.episodes = None"] if episodes and episodes.value == 10 else []
 
 
 def _import_folders(directories: Sequence[RunDirectory]) -> list[Path]:

@@ -14,13 +14,14 @@ from simple_rl.pipeline.settings import Resolved
 from simple_rl.pipeline.state import POLICY_WEIGHTS, State
 from simple_rl.policies.safety import DataRange
 from simple_rl.policies.saved import Period, policy_bytes, portable, with_verdict
-from simple_rl.process.errors import DamageError, Error
+from simple_rl.process.errors import DamageError, Error, Refused
 from simple_rl.process.signals import stop
 from simple_rl.storage import archive, files, metrics, trees
 from simple_rl.storage.archive import Archive, Arrays
 from simple_rl.storage.checkpoints import Checkpoint, check_finite
 from simple_rl.storage.counters import Counters
 from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.fingerprints import Fingerprints
 from simple_rl.storage.journal import Journal
 from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.restarter import RECORD, ModeLog
@@ -51,7 +52,11 @@ class RunFiles:
 
     @contextmanager
     def writing(
-        self, codecs: Codecs, time_limit: int | None, facts: dict[str, Any] | None
+        self,
+        codecs: Codecs,
+        time_limit: int | None,
+        facts: dict[str, Any] | None,
+        inputs: dict[str, Fingerprints],
     ) -> Iterator[None]:
         """Drops what no checkpoint vouches for, and records the settings and any failure."""
         directory, resolved, self._codecs = self.directory, self._resolved, codecs
@@ -59,7 +64,7 @@ class RunFiles:
         with directory.signed():
             folders, n_epochs = list(map(str, resolved.folders)), resolved.settings.n_epochs
             manifest = Manifest(
-                resolved.text, n_epochs, folders, codecs.to_json(), time_limit, facts
+                resolved.text, n_epochs, folders, codecs.to_json(), time_limit, facts, inputs
             )
             manifest.write(directory)
             directory.tidy()
@@ -75,6 +80,8 @@ class RunFiles:
                 self._export(self.journal.saved.arrays)
             try:
                 yield
+            except Refused:
+                raise
             except Exception as error:
                 with suppress(Error):
                     files.write_atomically(directory.failure, f"{error}\n".encode())
@@ -114,6 +121,16 @@ class RunFiles:
     @property
     def scored_steps(self) -> int:
         return sum(score["length"] for score in self._scores)
+
+    def forget_scores(self) -> None:
+        counters = self.counters
+        counters.scores_from = len(self._scores)
+        counters.best_return = counters.eval_return = None
+
+    def drop_verdicts(self) -> None:
+        for path in (self.directory.policy, self.directory.best_policy):
+            with suppress(DamageError, FileNotFoundError):
+                files.write_if_changed(path, with_verdict(path, None))
 
     def add_score(self, score: metrics.Row) -> None:
         """Of one evaluation episode, which is then never taken again."""

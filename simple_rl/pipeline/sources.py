@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,12 +107,13 @@ def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: RealEnvs | None) ->
     if MASK not in info and not named:
         return False
     if codecs.observation.images and (misfits := _misfits(settings)):
-        log.warning("the env's action mask is ignored, since %s reads only images", misfits)
-    elif named or len(flat_mask(info[MASK])) != classes:
-        log.warning("the env's action mask is ignored: it needs %d entries, one a class", classes)
-    else:
-        return True
-    return False
+        raise UsageError(
+            f"the env has an action mask, and {misfits} would ignore it: start from the preset "
+            "images, or take the mask out of the env"
+        )
+    if named or len(flat_mask(info[MASK])) != classes:
+        raise UsageError(f"the env's {MASK} must have {classes} entries, one for each class")
+    return True
 
 
 def rewarded(bundle: Bundle, codecs: Codecs, rules: Rules) -> Bundle:
@@ -128,16 +128,6 @@ def rewarded(bundle: Bundle, codecs: Codecs, rules: Rules) -> Bundle:
     return bundle._replace(arrays=bundle.arrays | {"rewards": np.asarray(rewards, float)})
 
 
-def warn_if_changed(manifest: Manifest, directory: RunDirectory) -> None:
-    for name, size in (manifest.log or {}).get("sizes", {}).items():
-        if Path(name).is_file() and Path(name).stat().st_size != size:
-            log.warning(
-                "%s has changed, and this run keeps to its own copy. To use the new rows, start "
-                'another with --output-dir, and --set "SimPLe.initial_model=%r"',
-                *(name, str(directory.path)),
-            )
-
-
 def _from_log(settings: SimPLe) -> Source:
     from simple_rl.logs import reading
 
@@ -150,7 +140,6 @@ def _from_log(settings: SimPLe) -> Source:
     facts: dict[str, Any] = {
         "period": next((each.period for each in records if each.period), None),
         "dated": records[0].dated,
-        "sizes": {str(each.path): each.path.stat().st_size for each in records},
         "notes": [line for each in records for line in [each.summary, *each.notes]],
         "warnings": excitation.problems(bundles, settings.log),
     }

@@ -17,6 +17,10 @@ class UsageError(Error):
     exit_code = 2
 
 
+class Refused(UsageError):
+    """A run that is already open declines the command, and is none the worse for it."""
+
+
 class DamageError(Error):
     """A stored file does not hold what was written to it."""
 

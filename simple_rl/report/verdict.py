@@ -68,7 +68,7 @@ class Evidence:
         store = EpisodeStore(directory.episodes, counters.episode_sizes)
         collected = _collected(store, series(rows, "collect", "steps"))
         shard = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
-        scores = [record.notes for _, record in shard.scan()]
+        scores = [record.notes for _, record in shard.scan()][counters.scores_from :]
         random: list[Score] = []
         evaluated: dict[int, list[Score]] = defaultdict(list)
         for x in scores:
@@ -77,6 +77,7 @@ class Evidence:
                 random.append(score)
             elif x["temperature"] == values["Eval.temperature"]:
                 evaluated[x["epoch"]].append(score)
+        rows = [x for x in rows if x["mode"] != "eval" or x["epoch"] in evaluated]
         latest = max(series(rows, "eval", "return"), default=-1)
         # Unless it was cloned or loaded, the first epoch's policy knows nothing.
         if not values["Cloning.steps"] and not values["SimPLe.recording"]:

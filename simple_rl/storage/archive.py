@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from simple_rl.process.errors import DamageError, Error
 
-VERSION = 2  # The newest that can be read. A record is written in the oldest that can hold it.
+VERSION = 3  # The newest that can be read. A record is written in the oldest that can hold it.
 KEY = "simple_rl"  # A single key, because safetensors orders several at random.
 NARROW = {
     "BF16": ml_dtypes.bfloat16,
@@ -85,8 +85,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
-def json_bytes(record: Mapping[str, Any]) -> bytes:
-    return json.dumps({"version": 1, **record, "checksum": _checksum(record, {})}).encode()
+def json_bytes(record: Mapping[str, Any], version: int = 1) -> bytes:
+    return json.dumps({"version": version, **record, "checksum": _checksum(record, {})}).encode()
 
 
 def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:

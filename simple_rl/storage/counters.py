@@ -59,3 +59,7 @@ class Counters:
             self.score = None
         self.epoch, self.epoch_began_at = self.epoch + 1, dict(self.local_steps)
         self.modes_done, self.under_way = [], None
+
+    def reopen_evaluation(self) -> None:
+        """Undoes `close_epoch`, with only the evaluation left to do."""
+        self.epoch, self.modes_done = self.epoch - 1, sorted({*self.local_steps} - {"eval"})

@@ -3,7 +3,7 @@
 from typing import Any
 
 from simple_rl.process.errors import DamageError
-from simple_rl.storage import metrics
+from simple_rl.storage import archive, metrics
 from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.storage.counters import Counters
 from simple_rl.storage.directory import RunDirectory
@@ -23,6 +23,15 @@ def read_metrics(directory: RunDirectory) -> list[metrics.Row]:
     if not all({"mode", "epoch", "real_steps", "seconds", "steps"} <= {*row} for row in rows):
         raise DamageError(f"{path} is damaged: a row lacks a field")
     return rows
+
+
+def read_verdict(directory: RunDirectory) -> str | None:
+    """That which the policy's file carries."""
+    try:
+        notes = archive.unpack("policy", directory.policy.read_bytes(), directory.policy).notes
+    except (FileNotFoundError, DamageError):
+        return None
+    return notes.get("verdict")
 
 
 def status(directory: RunDirectory) -> dict[str, Any]:
@@ -45,4 +54,5 @@ def status(directory: RunDirectory) -> dict[str, Any]:
         "repeated_steps": counters.repeated_steps,
         "local_steps": counters.local_steps,
         "eval_return": counters.eval_return,
+        "verdict": read_verdict(directory),
     }

@@ -14,12 +14,12 @@ import pytest
 from gymnasium import spaces
 
 import simple_rl
+from simple_rl.api import export
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.images import Framing, Images
 from simple_rl.envs.limits import Limits
 from simple_rl.envs.making import Env
 from simple_rl.envs.spaces import leaves
-from simple_rl.export.writing import export
 from simple_rl.logs.settings import Log
 from simple_rl.logs.steps import mark_tracks
 from simple_rl.networks.transformer import Transformer

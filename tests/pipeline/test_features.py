@@ -12,12 +12,12 @@ from gymnasium.utils.env_checker import check_env
 
 import simple_rl
 from scripts.sameness import board_points, differences
+from simple_rl.api import collect
 from simple_rl.data.batches import History
 from simple_rl.data.episodes import EpisodeStore
 from simple_rl.envs.making import Env
 from simple_rl.learners.ppo import PPO
 from simple_rl.pipeline.scoring import evaluate
-from simple_rl.pipeline.training import collect
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.policies.towers import MLPPolicy
 from simple_rl.process import seeds

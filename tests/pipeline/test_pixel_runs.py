@@ -7,11 +7,11 @@ from PIL import Image
 
 import simple_rl
 from scripts.sameness import differences
+from simple_rl.api import collect
 from simple_rl.envs.workers import Opener
 from simple_rl.pipeline.opening import opened
 from simple_rl.pipeline.request import requested
 from simple_rl.pipeline.scoring import evaluate
-from simple_rl.pipeline.training import collect
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import write_report
 from tests import probes

@@ -12,12 +12,12 @@ from gymnasium import spaces
 
 import simple_rl
 from simple_rl import extend
+from simple_rl.api import collect
 from simple_rl.data.episodes import Episode
 from simple_rl.envs.codec import Codecs
 from simple_rl.envs.images import Images
 from simple_rl.envs.layouts import Layout
 from simple_rl.pipeline.dreaming import Learned, World, whole_episodes
-from simple_rl.pipeline.training import collect
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import Decision, Policy

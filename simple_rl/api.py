@@ -1,23 +1,33 @@
-"""`train` and `collect`."""
+"""`train`, `collect` and `export`, which bring the loop and its verdict together."""
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from simple_rl.config.reading import Source
 from simple_rl.envs import making
 from simple_rl.envs.playing import random_player
 from simple_rl.envs.workers import Opener
-from simple_rl.pipeline import driver, request
+from simple_rl.export import writing
+from simple_rl.pipeline import changes, driver, request
 from simple_rl.pipeline.collecting import Collect
 from simple_rl.pipeline.opening import opened
-from simple_rl.policies.saved import load_policy
-from simple_rl.process.errors import UsageError
+from simple_rl.policies.saved import Period, load_policy, with_verdict
+from simple_rl.process.errors import Error, UsageError
 from simple_rl.process.signals import stop
-from simple_rl.storage.status import status
+from simple_rl.report import summary
+from simple_rl.storage import files
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.manifest import Manifest
+from simple_rl.storage.status import read_counters, read_verdict, status
 
 PathLike = str | os.PathLike[str]
+REJECTED = {
+    "worse": "it did worse than what it was compared with",
+    "unsupported": "its data cannot support a controller",
+}
 
 
 def train(
@@ -43,7 +53,7 @@ def train(
       env: a Gymnasium id, `module:Id`, `file.py:factory`, or a function that makes the env.
       accept_changes: resume under changed settings, if they fit the stored shapes.
       callback: gets each finished epoch's number and score, and returns True to stop there.
-      steps: the budget of real training steps. A larger one extends the run.
+      steps: the budget of real steps. A larger one extends the run.
       log: a plant's log or several, in place of an env. `Log` names the columns.
       ray: the address of a Ray cluster, on which the envs then run.
     """
@@ -58,9 +68,12 @@ def train(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
-        with opened(resolved, directory, opener, accept_changes) as begun:
+        names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
+        with opened(resolved, directory, opener, accept_changes, names_data=names_data) as begun:
             if begun:
                 driver.train_epochs(*begun, callback)
+            opener.close()
+            _record_verdict(directory)
     return status(directory)
 
 
@@ -98,3 +111,31 @@ def collect(
                 player = loaded.player if loaded else random_player(run.codecs.layouts.action)
                 driver.run_epochs(run, [Collect(run, player)], state)
     return status(directory)
+
+
+def export(
+    run_or_policy: Path, output: Path, name: str = "policy", force: bool = False
+) -> list[Path]:
+    """Gives the files that it wrote. A run's policy that has no verdict yet is judged first."""
+    policy = load_policy(run_or_policy)
+    run = RunDirectory(run_or_policy if run_or_policy.is_dir() else run_or_policy.parent)
+    if run.begun and run.policy.is_file() and load_policy(run.path).name == policy.name:
+        policy.period = policy.period or Period.of_log(Manifest.read(run).log)
+        policy.verdict = policy.verdict or summary.outcome(run.path)
+    if policy.verdict in REJECTED and not force:
+        raise UsageError(
+            f"the verdict on {run_or_policy} is {policy.verdict!r}: {REJECTED[policy.verdict]}. "
+            "Nothing was written; to export it all the same, give --force"
+        )
+    return writing.write(policy, output, name)
+
+
+def _record_verdict(run: RunDirectory) -> None:
+    """In a finished run's policy file, so that it goes wherever the policy goes."""
+    finished = read_counters(run).epoch >= Manifest.read(run).n_epochs
+    if finished and run.policy.exists() and not read_verdict(run):
+        judged = with_verdict(run.policy, summary.outcome(run.path))
+        with suppress(Error, FileNotFoundError):
+            if with_verdict(run.best_policy, None) == run.policy.read_bytes():
+                files.write_if_changed(run.best_policy, judged)
+        files.write_if_changed(run.policy, judged)

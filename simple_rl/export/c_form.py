@@ -48,8 +48,9 @@ HEADER = """\
  * to 2, and put their positions after it.
  *
  * It returns 0, or 1 if it refuses to act: on an observation that is not finite, is outside the
- * values above, is {no_data:g} for "no data", or holds no class where one belongs. It then repeats its
- * last action, or at the start gives the middle of the range. Raise an alarm if that goes on.
+ * values above, is {no_data:g} for "no data", or holds no class where one belongs. It then
+ * repeats its last action, or at the start gives the middle of the range. Raise an alarm if that
+ * goes on.
  *
  * {scratch}
  *
@@ -254,7 +255,7 @@ def _literal(value: float | np.float32) -> str:
 
 
 def _quoted(name: str) -> str:
-    """Whatever could end the string, form a trigraph or open or close a comment is written in octal."""
+    """Whatever could end the string, or form a trigraph or a comment, is written in octal."""
     escaped = re.sub(
         rb"[^\w .,:()[\]%+-]", lambda x: b"\\%03o" % x[0][0], name.encode(errors="replace")
     )

@@ -164,13 +164,10 @@ class Collect(RealMode):
 
         try:
             for step in steps:
-                if (
-                    kept
-                    and len(piece) < kept.steps
-                    and retracing.difference(step, kept, len(piece))
-                ):
+                retaken = kept and len(piece) < kept.steps
+                if kept and retaken and (found := retracing.difference(step, kept, len(piece))):
                     piece.clear()
-                    self._explain_difference(env, place)
+                    self._explain(found, env, place)
                     yield kept.steps
                     return
                 piece.append(step)

@@ -128,7 +128,7 @@ def _at_least(values: NDArray[np.float64], dtype: type[np.floating[Any]]) -> NDA
 def _spacing(field: Field) -> NDArray[np.float64]:
     """Of the floats around each entry's largest value."""
     largest = np.ravel(np.abs(field.offset) + field.scale)
-    return np.spacing(largest.astype("f2" if field.dtype == "f2" else "f4")).astype(float)
+    return np.asarray(np.spacing(largest.astype("f2" if field.dtype == "f2" else "f4")), float)
 
 
 def _rates(

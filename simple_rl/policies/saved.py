@@ -122,6 +122,7 @@ class LoadedPolicy:
         data = notes.get("range") or _range_of_normalizer(arrays, layout.reals)
         self.range_check = RangeCheck(layout, DataRange(*np.array(data, float)), self._from_log)
         self._filter = ActionFilter(self.codecs.action, np.float64)
+        self._latest: NDArray[np.float64] | None = None
         self.reset()
 
     def reset(self, seed: int | None = None, action: Any = None) -> None:

@@ -16,7 +16,7 @@ def title(mode: str, epoch: int, n_epochs: int) -> str:
 
 @contextmanager
 def bar(label: str, done: int, total: int, lines: bool = True) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the steps done. Off a terminal it prints `lines`, or nothing."""
+    """Gives a function to call with the steps done. Off a terminal it may print `lines`."""
     if not sys.stderr.isatty():
         yield _lines(label, total) if lines else lambda _: None
         return

@@ -86,7 +86,7 @@ def cap(scores: Scores) -> float:
 def p_value(first: Sequence[float], second: Sequence[float]) -> float:
     """Of the one-sided Mann-Whitney test that `first` tends to be the higher.
 
-    It permutes the midranks, since `mannwhitneyu`'s own methods are wrong for few returns with ties.
+    It permutes the midranks, since `mannwhitneyu` is wrong for few returns with ties.
     """
     ranks, count = stats.rankdata([*first, *second]), len(first)
     if count == 1:  # SciPy wants two on each side.

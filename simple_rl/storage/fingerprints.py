@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 Fingerprints = dict[str, str]  # By path.
-INSTALLED = [
+INSTALLED: list[str | Path] = [
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
     site.getusersitepackages(),

@@ -88,3 +88,35 @@ class Sleeper(Drift):
     def step(self, action):
         time.sleep(0.03)
         return super().step(action)
+
+
+class Tally(gymnasium.Env):
+    """Counts its calls in a file. At its call `at` it gives NaN, or sends its trainer `number`."""
+
+    observation_space = spaces.Box(-99, 99, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, notes, length=10**6, at=None, number=None, closing=0.0):
+        self.notes, self.length, self.at, self.number = Path(notes), length, at, number
+        self.closing = closing
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.place = 0, self.np_random.normal()
+        return np.float32([self.place]), {}
+
+    def step(self, action):
+        self.steps, self.place = self.steps + 1, 0.9 * self.place + float(action[0])
+        seen = np.float32([self.place])
+        if Drift.note(self, "steps") == self.at:
+            if self.number:
+                os.kill(int((self.notes / "trainer").read_text()), self.number)
+                time.sleep(0.3)
+            else:
+                seen *= np.nan
+        return seen, -(self.place**2), False, self.steps == self.length, {}
+
+    def close(self):
+        Drift.note(self, "closing")
+        time.sleep(self.closing)
+        Drift.note(self, "closed")

@@ -95,9 +95,10 @@ def test_a_spawned_helper_can_import_the_envs_file(tmp_path):
     assert collect(f"{FILE}:spawning", 4, tmp_path)["state"] == "finished"
 
 
-def test_a_wrapper_with_statistics_of_its_own_gets_a_warning(tmp_path, caplog):
-    collect(f"{FILE}:normalized", 4, tmp_path)
-    assert "NormalizeObservation, whose statistics are not in the policy file" in caplog.text
+def test_a_wrapper_with_statistics_of_its_own_is_refused(tmp_path):
+    with pytest.raises(simple_rl.UsageError, match="NormalizeObservation"):
+        collect(f"{FILE}:normalized", 4, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_bounds_that_come_from_data_may_differ(tmp_path):
@@ -113,7 +114,7 @@ def test_bounds_that_come_from_data_may_differ(tmp_path):
 @pytest.mark.parametrize(
     ("trouble", "repeatable", "number", "code", "steps"),
     [
-        ("hangs", True, signal.SIGTERM, 75, 8),
+        ("hangs", True, signal.SIGTERM, 75, 11),
         ("hangs", True, signal.SIGKILL, -9, 8),
         ("is slow", False, signal.SIGTERM, 75, 12),
     ],

@@ -99,14 +99,14 @@ CASES = {
 }
 
 
-def saved(path, settings, codecs):
+def saved(path, settings, codecs, **facts):
     """With weights large enough that the actions vary."""
     generator = np.random.default_rng(0)
     weights = jax.tree.map(
         lambda x: x + generator.normal(0, 0.1, np.shape(x)).astype("f"),
         settings.create(codecs.layouts, generator),
     )
-    path.write_bytes(policy_bytes(trees.to_arrays(weights), settings, codecs, 0.0, Env()))
+    path.write_bytes(policy_bytes(trees.to_arrays(weights), settings, codecs, 0.0, Env(), **facts))
     return path
 
 
@@ -124,10 +124,10 @@ def in_onnx(policy, folder):
         """The middle row of a batch, between rows that must not disturb it."""
         rows = {"observation": observation, "state": state}
         batch = {name: np.stack([x * np.nan, x, np.zeros_like(x)]) for name, x in rows.items()}
-        action, following = session.run(["action", "next_state"], batch)
+        action, following, refused = session.run(None, batch)
         assert np.isfinite(action).all()
         state[:] = following[1]
-        return action[1]
+        return action[1], bool(refused[1, 0])
 
     return step, session.get_inputs()[1].shape[1]
 
@@ -147,9 +147,7 @@ def in_c(policy, folder):
 
     def step(state, observation):
         action = np.zeros(int(sizes["POLICY_ACTIONS"]), np.float32)
-        code = act(state.ctypes, observation.ctypes, action.ctypes)
-        assert bool(code) != np.isfinite(observation).all()
-        return action
+        return action, bool(act(state.ctypes, observation.ctypes, action.ctypes))
 
     return step, int(sizes["POLICY_STATE"])
 
@@ -179,9 +177,13 @@ def test_a_form_agrees_over_whole_episodes_and_shrugs_off_bad_input(tmp_path, ca
             if number % 9 == 1:
                 bad, before = entries.copy(), state.copy()
                 bad[number % len(bad)] = [np.nan, np.inf, -np.inf][number % 4 % 3]
-                assert (step(state, bad) == taken[-1]).all()
+                held, refused = step(state, bad)
+                assert refused
+                assert (held == taken[-1]).all()
                 assert (state == before).all()
-            taken.append(step(state, entries))
+            action, refused = step(state, entries)
+            assert not refused
+            taken.append(action)
             assert (abs(taken[-1] - flat(acting, policy(observation, mask))) <= 1e-4 * span).all()
     assert (np.ptp(taken, axis=0) > 0.01 * span).all()
 
@@ -199,7 +201,8 @@ def test_names_stay_text_and_keep_their_order(tmp_path):
     assert subprocess.check_output(tmp_path / "a.out", encoding="utf-8") == f"{NASTY}|flow|aim"
     [model] = export(path, tmp_path / "policy.onnx")
     names = {each.key: json.loads(each.value) for each in onnx.load(model).metadata_props}
-    assert names == {"observation": [NASTY, "flow", "aim"], "action": ["valve"]}
+    assert (names["observation"], names["action"]) == ([NASTY, "flow", "aim"], ["valve"])
+    assert (names["bounds"], names["rates"]) == ([[0, 100]], [3])
 
 
 def test_the_examples_run(tmp_path):

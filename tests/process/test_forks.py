@@ -7,7 +7,7 @@ import multiprocessing, os, sys, time
 from simple_rl.process import signals
 from simple_rl.storage.directory import RunDirectory
 signals.PATIENCE_SECONDS = 0
-signals.stop.own_process()
+signals.stop.own_process("stopped")
 fork, run = multiprocessing.get_context("fork"), RunDirectory(sys.argv[1])
 with run.locked():
     started = fork.Barrier(3)

@@ -32,6 +32,7 @@ from simple_rl.process.machine import check_memory
 from simple_rl.process.signals import stop
 from simple_rl.storage import trees
 from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.fingerprints import Fingerprints
 from simple_rl.storage.manifest import Manifest
 from simple_rl.training import devices
 from simple_rl.world.simulator import Rules
@@ -109,9 +110,8 @@ def opened(
             stack.callback(opener.close)
             directory.check_still_new()
         current = changes.inputs(settings, envs, inputs)
-        # An edit of the env is recorded only once it has passed its check.
-        recorded = inputs if changed.env_edited else current
-        stack.enter_context(files.writing(codecs, time_limit, facts, recorded))
+        before = Manifest.read(directory) if changed.env_edited else None
+        stack.enter_context(files.writing(codecs, time_limit, facts, inputs if before else current))
         if initial:
             files.episodes.add_initial(initial)
             initial.clear()
@@ -121,13 +121,8 @@ def opened(
             files.save(state)
         run = Run(settings, codecs, time_limit, envs, files, replay, replay.buffer(), relabel)
         run.accept_changes = accept_changes
-        if changed.env_edited:
-            try:
-                changes.check_edited_env(run)
-            finally:
-                run.count_steps()
-                files.save(state)
-            dataclasses.replace(Manifest.read(directory), inputs=current).write(directory)
+        if before:
+            _check_edit(run, state, before, current)
         _announce(run)
         yield run, state
 
@@ -143,6 +138,19 @@ def _reopen_evaluation(files: RunFiles, settings: SimPLe, changed: changes.Chang
     if files.finished and (outdated or too_few):
         files.counters.reopen_evaluation()
     return outdated or too_few
+
+
+def _check_edit(run: Run, state: State, before: Manifest, inputs: dict[str, Fingerprints]) -> None:
+    """An edit of the env is recorded only once it has passed. Its check's steps count anyway."""
+    directory = run.files.directory
+    manifest = dataclasses.replace(Manifest.read(directory), inputs=inputs)
+    before.write(directory)
+    try:
+        changes.check_edited_env(run)
+    finally:
+        run.count_steps()
+        run.files.save(state)
+    manifest.write(directory)
 
 
 def _announce(run: Run) -> None:

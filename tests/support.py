@@ -15,6 +15,7 @@ from simple_rl_cli.commands import program
 import simple_rl
 from simple_rl.data.episodes import Episode, EpisodeStore
 from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.policies.saved import with_verdict
 from simple_rl.storage import files
 
 ROOT = Path(__file__).parent.parent
@@ -98,6 +99,11 @@ def episodes(run):
 def contents(folder):
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def unjudged(run):
+    """The bytes of its policy, less the verdict."""
+    return with_verdict(run / "policy.safetensors", None)
 
 
 def episode(observations, actions=None, rewards=None, terminated=False):

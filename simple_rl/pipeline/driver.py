@@ -41,6 +41,8 @@ def run_epochs(
         due = [mode for mode in modes if mode.steps(epoch)]
         for mode in due:
             stop.check()
+            if not mode.steps(epoch):  # Failed steps have used up its budget.
+                continue
             first = counters.epoch_began_at.get(mode.name, 0)
             last = counters.target(mode.name, mode.steps(epoch))
             restarter = Restarter(mode.name, run.files.directory.checkpoints, last)

@@ -49,6 +49,7 @@ def test_status(finished_run):
         "repeated_steps": 0,
         "local_steps": {"collect": 144, "world_model": 7, "policy": 6, "eval": 4},
         "eval_return": evaluations[-1]["return"],
+        "verdict": "not shown",  # Two episodes are too few.
     }
     result = cli("status", "nowhere", finished_run)
     assert (result.returncode, len(result.stdout.splitlines())) == (2, 1)
@@ -106,9 +107,9 @@ def test_signals_a_kill_and_a_torn_compile_cache_change_nothing(finished_run, tm
         entry.write_bytes(entry.read_bytes()[:100])
     result = cli("train", "--output-dir", run, **options)
     assert (result.returncode, result.stdout[: len(str(run))]) == (0, str(run))
-    assert all(
-        line.startswith("epoch") and "\x1b" not in line for line in result.stderr.splitlines()
-    )
+    first, *lines = result.stderr.splitlines()
+    assert first.startswith("simple-rl: at most ")
+    assert all(line.startswith("epoch") and "\x1b" not in line for line in lines)
     assert torn
     assert min(entry.stat().st_size for entry in cache.glob("jit_start-*")) > 100
     assert not differences(run, finished_run)

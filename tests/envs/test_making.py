@@ -90,7 +90,7 @@ def test_an_env_that_cannot_be_found(settings, expected):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gym", None)
-    with pytest.raises(UsageError, match=r"pip install '\.\[gym\]'"):
+    with pytest.raises(UsageError, match=r"pip install 'gym.*' 'shimmy"):
         maker(Env("CartPole-v1", legacy_gym=True))()
 
 

@@ -100,7 +100,7 @@ def test_ray_is_imported_only_for_the_flag(tmp_path, monkeypatch):
     (tmp_path / "ray.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     code, errors = trained(tmp_path, "run", "--ray=127.0.0.1:1")
-    assert (code, "pip install '.[ray]'" in errors) == (2, True)
+    assert (code, "pip install 'ray" in errors) == (2, True)
     assert trained(tmp_path, "run")[0] == 0
 
 

@@ -76,7 +76,9 @@ def test_bounds_and_rates_hold_whatever_comes_in(tmp_path, case, form):
 @pytest.mark.parametrize("form", [in_c, in_onnx, in_python])
 def test_a_failed_sensor_is_refused_and_an_upset_is_acted_on(tmp_path, form):
     logged = DataRange(np.array([20.0, 1, 25]), np.array([60.0, 3, 55]))
-    path = saved(tmp_path / "policy.safetensors", *CASES["controller"](), from_log=True, data_range=logged)
+    path = saved(
+        tmp_path / "policy.safetensors", *CASES["controller"](), from_log=True, data_range=logged
+    )
     step, size = form(path, tmp_path)
     for reading, fails in [(-9999, 1), (np.nan, 1), (32767, 1), (150, 0), (-40, 0), (0, 0)]:
         state = np.zeros(size, np.float32)

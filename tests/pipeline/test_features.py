@@ -117,7 +117,7 @@ def test_a_policy_file_cannot_make_evaluate_run_code(finished_run, tmp_path):
 
 def test_a_video_without_its_extra_gives_the_install_command(finished_run, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygame", None)
-    with pytest.raises(simple_rl.UsageError, match=r"pip install '\.\[render\]'"):
+    with pytest.raises(simple_rl.UsageError, match=r"run pip install 'gymnasium\[classic"):
         evaluate(finished_run, on_frame=print, bindings=["Env.in_process=True"])
 
 

@@ -23,6 +23,7 @@ from tests.support import (
     rows,
     train_at_full_speed,
     train_tiny,
+    unjudged,
 )
 
 
@@ -149,10 +150,8 @@ def test_a_crash_anywhere_and_an_evaluation_on_the_way_change_nothing(whole, tmp
     for site in crash_sites(monkeypatch, tmp_path / "run", config=[GENERAL])[::3]:
         train(site)
         assert not differences(site, whole), site
-    assert train(tmp_path / "scored", "Eval.every=1")["repeated_steps"] == 20 + 40
-    assert (tmp_path / "scored/policy.safetensors").read_bytes() == (
-        whole / "policy.safetensors"
-    ).read_bytes()
+    assert train(tmp_path / "scored", "Eval.every=1")["repeated_steps"] == 0
+    assert unjudged(tmp_path / "scored") == unjudged(whole)
 
 
 def test_streams_keep_their_episodes_with_any_number_of_workers(tmp_path):
@@ -168,7 +167,7 @@ def test_it_can_be_looked_at_and_trained_on_offline(whole, tmp_path):
     write_dream(whole, tmp_path / "dream.png")
     write_report([whole], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert page.index("it was trusted") < page.index("<h2>")
+    assert page.index("forecast error") < page.index("<h2>")
     offline = f"SimPLe.initial_episodes='{whole}'", "SimPLe.real_steps_per_epoch=0"
     train(tmp_path / "offline", *offline, "world_model/Trainer.steps=2", "SimPLe.n_epochs=1")
     assert [each.steps for each in episodes(tmp_path / "offline")] == [50, 10]
@@ -238,7 +237,7 @@ def test_a_run_that_fails_is_told_so(tmp_path):
     result = cli("train", "--config", GENERAL, "--output-dir", tmp_path, "--set=SimPLe.model=None")
     assert "is not shown to beat random actions" in result.stdout
     assert "It spent 260 real steps in all: 60 on training and 200 on evaluation." in result.stdout
-    assert result.stdout.splitlines()[-1].startswith("Next, check")
+    assert result.stdout.splitlines()[-1].startswith("For a test, set Eval.episodes")
 
 
 @pytest.mark.parametrize("name", ["dm_control/cartpole-swingup-v0", "LunarLander-v3"])

@@ -83,7 +83,7 @@ def test_a_game_resumes_exactly_and_can_be_looked_at(tmp_path, monkeypatch, pres
 def test_a_run_begins_by_saying_how_it_reads_the_images(tmp_path, caplog):
     caplog.set_level("INFO", "simple_rl")
     with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH), Opener()):
-        assert caplog.messages == [
+        assert caplog.messages[1:] == [
             "images of (3, 20, 20), with channels first, become frames of (20, 20, 3); "
             "the run's 5,000 steps will take 6 MB of memory"
         ]

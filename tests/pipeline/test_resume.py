@@ -15,7 +15,7 @@ from simple_rl.process.signals import stop
 from simple_rl.storage import files
 from simple_rl.storage.shards import Shard
 from tests import probes
-from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny
+from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny, unjudged
 
 
 def test_a_crash_at_each_write_point(finished_run, tmp_path, monkeypatch):
@@ -93,7 +93,7 @@ def test_an_env_that_raises_keeps_its_episodes_and_resumes(tmp_path):
     at = episodes(tmp_path / "whole")[0].steps + 3
     with pytest.raises(simple_rl.Error, match=r"(?s)episode 1 of epoch 0.*step 2.*ZeroDivision"):
         Counter(at, lambda: 1 / 0).train(tmp_path / "run")
-    assert len(episodes(tmp_path / "run")) == 1
+    assert [each.steps for each in episodes(tmp_path / "run")] == [at - 3, 2]
     assert "ZeroDivisionError" in (tmp_path / "run" / "failure.txt").read_text()
     assert Counter().train(tmp_path / "run")["state"] == "finished"
     assert not differences(tmp_path / "run", tmp_path / "whole")
@@ -261,9 +261,7 @@ def test_an_extended_run_equals_one_that_asked_for_more(run, tmp_path):
     train_tiny(run, "SimPLe.n_epochs=4", config=())
     assert not differences(run, tmp_path / "long")
     train_tiny(tmp_path / "unscored", "SimPLe.n_epochs=4", "Eval.episodes=0")
-    assert (
-        contents(tmp_path / "unscored")["policy.safetensors"] == contents(run)["policy.safetensors"]
-    )
+    assert unjudged(tmp_path / "unscored") == unjudged(run)
 
 
 def test_a_finished_run_makes_no_env_and_changes_nothing(run, monkeypatch):

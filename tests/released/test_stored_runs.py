@@ -67,7 +67,7 @@ def test_a_released_run_opens_whole(unpack, name):
 
     command("report", "finished", "cut", "--output=report.html")
     assert ("No model error is shown" not in Path("report.html").read_text()) == has_model
-    command("export", "finished", "--output=policy.c")
+    command("export", "finished", "--output=policy.c", "--force")
     assert "int policy_act(" in Path("policy.c").read_text()
     if not name.endswith("log"):
         assert json.loads(command("evaluate", "finished", "--episodes=1", "--json"))["lengths"][0]
@@ -103,6 +103,13 @@ def test_a_released_run_starts_another(unpack, name):
         for run in ("heir", "finished")
     )
     assert np.sort(leaves(ours)).tolist() == np.sort(leaves(theirs)).tolist()
+
+
+def test_a_released_run_is_judged_before_it_is_exported(unpack):
+    unpack("version-2/log")
+    for source in ("finished", "finished/policy.safetensors"):
+        with pytest.raises(simple_rl.UsageError, match="worse"):
+            command("export", source, "--output=policy.c")
 
 
 def test_a_released_recording_opens_whole(unpack):

@@ -99,7 +99,7 @@ def test_too_few_episodes_are_called_that_and_keep_their_figures():
 
     evaluated = [Score(-5, 500, cut=True)]
     text = said(Evidence([], {"training": 500}, evaluated, random, repeatable=False))
-    assert "It earned -0.01 a step over 500 steps, and they -2 a step over 250 steps." in text
+    assert "it earned -0.01 a step over 500 steps, and they -2 a step over 250 steps" in text
     assert "Next" not in text
 
 

@@ -105,9 +105,9 @@ def test_a_non_finite_weight_replaces_nothing(tmp_path):
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
     Checkpoints(tmp_path).save(1, {})
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "pack", functools.partial(archive.pack, version=3))
+        patch.setattr(archive, "pack", functools.partial(archive.pack, version=99))
         Checkpoints(tmp_path).save(2, {})
-    with pytest.raises(Error, match="format version 3"):
+    with pytest.raises(Error, match="format version 99"):
         Checkpoints(tmp_path).newest()
 
 

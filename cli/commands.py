@@ -172,6 +172,7 @@ def simulate(as_json: bool, **options: Any) -> None:
 @click.argument("run_or_policy", type=PATH)
 @click.option("--output", type=PATH, required=True, help="An .onnx file, or a .c file with its .h.")
 @click.option("--name", default="policy", show_default=True, help="The prefix of the C names.")
+@click.option("--batch", type=int, help="A fixed batch size, for ONNX runtimes that need one.")
 @click.option("--force", is_flag=True, help="Even if its verdict is worse or unsupported.")
 def export(**options: Any) -> None:
     """Write a policy in a form that runs without this package."""

@@ -114,7 +114,11 @@ def collect(
 
 
 def export(
-    run_or_policy: Path, output: Path, name: str = "policy", force: bool = False
+    run_or_policy: Path,
+    output: Path,
+    name: str = "policy",
+    force: bool = False,
+    batch: int | None = None,
 ) -> list[Path]:
     """Gives the files that it wrote. A run's policy that has no verdict yet is judged first."""
     policy = load_policy(run_or_policy)
@@ -127,7 +131,7 @@ def export(
             f"the verdict on {run_or_policy} is {policy.verdict!r}: {REJECTED[policy.verdict]}. "
             "Nothing was written; to export it all the same, give --force"
         )
-    return writing.write(policy, output, name)
+    return writing.write(policy, output, name, batch)
 
 
 def _record_verdict(run: RunDirectory) -> None:

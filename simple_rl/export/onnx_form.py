@@ -20,8 +20,8 @@ INPUTS, OUTPUTS = ("observation", "state"), ("action", "next_state", "refused")
 COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 
 
-def content(description: Description, name: str) -> bytes:
-    graph, results = _Graph(), dict[int, str]()
+def content(description: Description, name: str, batch: int | None) -> bytes:
+    graph, results = _Graph(batch), dict[int, str]()
     for number, node in description.program.nodes.items():
         results[number] = graph.result(node, [results[x] for x in node.inputs])
     for output, number in zip(OUTPUTS, description.program.outputs, strict=True):
@@ -29,7 +29,7 @@ def content(description: Description, name: str) -> bytes:
     observations, actions, state = description.sizes
     inputs, outputs = (
         [
-            helper.make_tensor_value_info(each, TensorProto.FLOAT, ["batch", size])
+            helper.make_tensor_value_info(each, TensorProto.FLOAT, [batch or "batch", size])
             for each, size in zip(names, sizes, strict=True)
         ]
         for names, sizes in ((INPUTS, (observations, state)), (OUTPUTS, (actions, state, 1)))
@@ -65,10 +65,10 @@ def _metadata(description: Description) -> dict[str, Any]:
 
 
 class _Graph:
-    def __init__(self) -> None:
+    def __init__(self, batch: int | None) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
-        self._column = self.apply("Shape", self.apply("Gather", INPUTS[1], [0], axis=1))
+        self._column = [batch, 1] if batch else self.apply("Shape", self._taken(INPUTS[1], [0]))
 
     def apply(self, operation: str, *inputs: Any, **attributes: Any) -> str:
         names = [x if isinstance(x, str) else self.constant(np.array(x, np.int64)) for x in inputs]
@@ -94,7 +94,7 @@ class _Graph:
                 joined = (
                     apply("Concat", *map(self.batched, inputs), axis=1) if inputs[1:] else inputs[0]
                 )
-                return apply("Gather", joined, self.constant(details.astype(np.int32)), axis=1)
+                return self._taken(joined, details)
             case "matmul":
                 groups, rows, inner, columns = details
                 left = apply("Reshape", inputs[0], [-1, groups, rows, inner])
@@ -112,6 +112,11 @@ class _Graph:
             case name if name in COMPARISONS:
                 return apply("Cast", apply(COMPARISONS[name], *inputs), to=TensorProto.FLOAT)
         return apply(node.operation.capitalize(), *inputs)
+
+    def _taken(self, name: str, indices: Any) -> str:
+        """With a further axis, since OpenCV 4 cannot gather along the last one."""
+        inputs = self.apply("Unsqueeze", name, [2]), self.constant(np.asarray(indices, np.int32))
+        return self.apply("Flatten", self.apply("Gather", *inputs, axis=1))
 
     def _rows(self, name: str, shape: tuple[int, int]) -> str:
         return self.apply("Reshape", name, [-1, *shape])

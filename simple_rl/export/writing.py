@@ -12,9 +12,11 @@ from simple_rl.training import devices
 
 
 @devices.set_up_jax()
-def write(policy: LoadedPolicy, output: Path, name: str) -> list[Path]:
+def write(policy: LoadedPolicy, output: Path, name: str, batch: int | None) -> list[Path]:
     """Gives the files that it wrote. `name` is the prefix of the C names."""
     format = files.check_output(output, (".onnx", ".c"))
+    if batch is not None and (format != "onnx" or batch < 1):
+        raise UsageError(f"--batch {batch}: only an .onnx file has a batch, of 1 or more")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise UsageError(
             f"the name {name!r} must be a C identifier: a letter, then letters, digits or _"
@@ -24,7 +26,7 @@ def write(policy: LoadedPolicy, output: Path, name: str) -> list[Path]:
     if format == "onnx":
         from simple_rl.export import onnx_form
 
-        contents = {output: onnx_form.content(description, name)}
+        contents = {output: onnx_form.content(description, name, batch)}
     else:
         source, header = c_form.content(description, name)
         contents = {output: source.encode(), output.with_suffix(".h"): header.encode()}

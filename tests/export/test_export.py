@@ -205,6 +205,23 @@ def test_names_stay_text_and_keep_their_order(tmp_path):
     assert (names["bounds"], names["rates"]) == ([[0, 100]], [3])
 
 
+def test_a_fixed_batch_leaves_no_shape_to_be_computed(tmp_path):
+    path = saved(tmp_path / "policy.safetensors", *CASES["controller"]())
+    free, fixed = tmp_path / "free.onnx", tmp_path / "fixed.onnx"
+    export(path, free), cli("export", path, "--output", fixed, "--batch", "2")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(fixed), strict_mode=True).graph
+    values = [*graph.input, *graph.value_info, *graph.output]
+    assert all(side.dim_value for x in values for side in x.type.tensor_type.shape.dim)
+    inputs = {
+        "observation": np.float32([[0.1, 1, 0.3], [np.nan, 1, 0.3]]),
+        "state": np.zeros((2, graph.input[1].type.tensor_type.shape.dim[1].dim_value), "f"),
+    }
+    results = [onnxruntime.InferenceSession(x).run(None, inputs) for x in (free, fixed)]
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *results)
+    with pytest.raises(simple_rl.UsageError, match=r"only an \.onnx file has a batch"):
+        export(path, tmp_path / "policy.c", batch=1)
+
+
 def test_the_examples_run(tmp_path):
     path = saved(tmp_path / "policy.safetensors", *CASES["controller"]())
     export(path, tmp_path / "policy.c"), export(path, tmp_path / "policy.onnx")

@@ -4,12 +4,13 @@ import re
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 
 import simple_rl
 from simple_rl.api import export
 from simple_rl.policies.safety import DataRange
-from simple_rl.policies.saved import with_verdict
+from simple_rl.policies.saved import Period, with_verdict
 from tests.export.test_export import CASES, NASTY, in_c, in_onnx, saved
 
 ODD = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-45, -9999, 0, 1, 2, 1.3, 50, 100.0001, 1e6]
@@ -108,3 +109,13 @@ def test_a_rejected_policy_is_exported_only_by_force(tmp_path, verdict):
     assert list(tmp_path.iterdir()) == [path]
     export(path, tmp_path / "policy.c", force=True)
     assert f'POLICY_VERDICT "{verdict}"' in (tmp_path / "policy.h").read_text()
+
+
+def test_both_forms_give_the_period(tmp_path):
+    path = tmp_path / "policy.safetensors"
+    saved(path, *CASES["controller"](), period=Period(0.25, "seconds"))
+    _, header = export(path, tmp_path / "policy.c")
+    assert "#define POLICY_PERIOD 0.25f" in header.read_text()
+    [model] = export(path, tmp_path / "policy.onnx")
+    metadata = {each.key: each.value for each in onnx.load(model).metadata_props}
+    assert (metadata["period"], metadata["period_unit"]) == ("0.25", '"seconds"')

@@ -167,3 +167,24 @@ def test_a_model_alone_resumes_without_its_file_and_starts_another_run(tmp_path,
     simulate(tmp_path / "next", [further], output=tmp_path / "out.png")
     write_report([tmp_path / "next"], tmp_path / "report.html")
     assert "=p &lt;b&gt;$x$" in (tmp_path / "report.html").read_text()
+
+
+def test_a_log_that_changed_is_not_called_finished(tmp_path):
+    def write(name, count=60, first=0.0):
+        levels = [first, *np.arange(1, count) % 7]
+        simulated.write(tmp_path / name, [{"vent": x % 3, ODD: x} for x in levels])
+
+    def train():
+        return simple_rl.train((), tmp_path / "run", bindings=SMALL, log=tmp_path / "*.csv")
+
+    write("a.csv")
+    finished = train()
+    for edit in ({"count": 61}, {"first": 1.0}):  # It grows, or keeps its size.
+        write("a.csv", **edit)
+        with pytest.raises(simple_rl.UsageError, match=r"a\.csv: new or changed"):
+            train()
+    write("a.csv")
+    assert train() == finished
+    write("b.csv")
+    with pytest.raises(simple_rl.UsageError, match=r"b\.csv: new or changed"):
+        train()

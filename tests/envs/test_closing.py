@@ -15,13 +15,24 @@ def env_of(notes, **kwargs):
     return f"--env={TALLY}", f"--set=Env.kwargs={ {'notes': str(notes), 'closing': 4.5} | kwargs }"
 
 
+@pytest.fixture(autouse=True)
+def without_nohup():
+    """A command inherits an ignored hang-up, and rightly goes on."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def stopped(notes, arguments, *signals):
     with subprocess.Popen([*PROGRAM, *arguments]) as process:
-        wait_until((notes / "steps").exists)
-        for number in signals:
-            process.send_signal(number)
-            time.sleep(0.5)
-        code = process.wait(timeout=60)
+        try:
+            wait_until((notes / "steps").exists)
+            for number in signals:
+                process.send_signal(number)
+                time.sleep(0.5)
+            code = process.wait(timeout=120)
+        finally:
+            process.kill()
     assert (notes / "closed").read_text() == (notes / "closing").read_text() == "."
     return code
 

@@ -136,7 +136,8 @@ def _outcome(directory: Path, code: int) -> str:
 def _finished(directory: RunDirectory, resolved: Resolved) -> bool:
     """Where in doubt, `train` is left to say what is wrong."""
     try:
-        changed = changes.check(RunDirectory.existing(directory.path), resolved, False, True)
+        begun = RunDirectory.existing(directory.path)
+        changed = changes.check(begun, resolved, accept=False, names_data=True)
         return not any(changed) and read_counters(directory).epoch >= resolved.settings.n_epochs
     except Error:
         return False

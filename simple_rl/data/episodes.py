@@ -186,6 +186,11 @@ class EpisodeStore:
     def steps(self, epoch: int) -> int:
         return sum(entry.steps for entry in self.entries(epoch).values())
 
+    @property
+    def collected_steps(self) -> int:
+        """All but those of the initial episodes."""
+        return sum(self.steps(epoch) for epoch in self.epochs if epoch != INITIAL)
+
     def records(self, epoch: int | None = None) -> Iterator[Episode | Bundle]:
         """Those of one epoch, as far as they lie in it. Or else all, with each episode whole."""
         places = [

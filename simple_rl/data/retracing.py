@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simple_rl.data.episodes import Episode
-from simple_rl.envs.codec import Codecs
+from simple_rl.envs.codec import Codec, Codecs
 from simple_rl.envs.playing import Earlier, Step, Steppable, begun, stepped
 from simple_rl.storage.archive import Arrays
 
@@ -30,7 +30,7 @@ def first_difference(
     if not _agree(seen, episode, 0):
         return Difference(0, "begins at another observation")
     for index in range(episode.steps):
-        action = codecs.action.member(_action(episode, codecs, index))
+        action = codecs.action.member(values_at(episode, codecs.action, index))
         step = stepped(env, codecs, seen, action, f"{name}, step {index}")
         if found := difference(step, episode, index):
             return found
@@ -55,22 +55,19 @@ def difference(step: Step, episode: Episode, index: int) -> Difference | None:
     return None
 
 
-def observation(episode: Episode, codecs: Codecs, index: int) -> Arrays:
-    return {field.name: episode.arrays[field.name][index] for field in codecs.observation.fields}
+def values_at(episode: Episode, codec: Codec, index: int) -> Arrays:
+    """One step's observation or action."""
+    return {field.name: episode.arrays[field.name][index] for field in codec.fields}
 
 
 def latest_steps(episode: Episode, codecs: Codecs, count: int) -> Earlier:
     return [
         (
-            codecs.observation.encode_one(observation(episode, codecs, index)),
-            codecs.action.encode_one(_action(episode, codecs, index)),
+            codecs.observation.encode_one(values_at(episode, codecs.observation, index)),
+            codecs.action.encode_one(values_at(episode, codecs.action, index)),
         )
         for index in range(max(episode.steps - count, 0), episode.steps)
     ]
-
-
-def _action(episode: Episode, codecs: Codecs, index: int) -> Arrays:
-    return {field.name: episode.arrays[field.name][index] for field in codecs.action.fields}
 
 
 def _agree(values: Arrays, episode: Episode, index: int) -> bool:

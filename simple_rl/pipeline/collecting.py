@@ -148,7 +148,7 @@ class Collect(RealMode):
             yield kept.steps
             return
         if so_far:
-            observation, done = retracing.observation(so_far, codecs, -1), so_far.steps
+            observation, done = retracing.values_at(so_far, codecs.observation, -1), so_far.steps
             earlier = retracing.latest_steps(so_far, codecs, self.settings.policy.frames - 1)
         else:
             observation, done, earlier = begun(env, codecs, seed, name), 0, []

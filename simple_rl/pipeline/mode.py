@@ -38,8 +38,7 @@ class Run:
 
     def __post_init__(self) -> None:
         """A kill may have left steps in the files that no checkpoint has counted."""
-        counters, store = self.files.counters, self.files.episodes
-        stored = sum(store.steps(epoch) for epoch in store.epochs if epoch != INITIAL)
+        counters, stored = self.files.counters, self.files.episodes.collected_steps
         self._earlier_calls = counters.repeated_steps + max(
             counters.real_steps + counters.eval_steps, stored + self.files.scored_steps
         )

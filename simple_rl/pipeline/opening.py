@@ -156,7 +156,7 @@ def _check_edit(run: Run, state: State, before: Manifest, inputs: dict[str, Fing
 def _announce(run: Run) -> None:
     """The most steps that the run will have taken at its end, and the memory that images need."""
     settings, counters, store = run.settings, run.files.counters, run.files.episodes
-    stored = sum(store.steps(epoch) for epoch in store.epochs if epoch != INITIAL)
+    stored = store.collected_steps
     training = max(budget.for_training(settings, counters), stored)
     if run.envs:
         evaluation = run.files.scored_steps + Evaluate(run).most_steps()

@@ -3,15 +3,16 @@
 from pathlib import Path
 
 from simple_rl.pipeline.inspecting import TrainedWorld
+from simple_rl.policies.saved import Verdict
 from simple_rl.process.errors import UsageError
 from simple_rl.report import analysis, plant_verdict, verdict
-from simple_rl.report.verdict import Evidence, Finding, Outcome
+from simple_rl.report.verdict import Evidence, Finding
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.training import devices
 
 
-def outcome(run: Path) -> Outcome | None:
+def outcome(run: Path) -> Verdict | None:
     """How the policy compares with the logged controller, or else with random actions.
 
     None while there is no policy to judge, or no evaluation. Only a log's run loads its model.

@@ -5,13 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from simple_rl.config import reading
 from simple_rl.data.episodes import EpisodeStore
+from simple_rl.policies.saved import Verdict
 from simple_rl.report.comparison import (
     Comparison,
     Score,
@@ -34,7 +35,6 @@ NO_SKILL = 0.95  # A model's error, as a share of that of "nothing changes".
 ENOUGH = 5  # Episodes on each side, for a test that survives some overlap.
 TROUBLING = ("failed", "weak", "unknown", "worse", "ending pays", "exploited", "unsupported")
 
-Outcome = Literal["better", "not shown", "worse", "unsupported"]
 # The errors of a model and of "nothing changes", for the "numbers" and the "images".
 Errors = Mapping[str, tuple[Float[np.ndarray, " horizon"], Float[np.ndarray, " horizon"]]]
 
@@ -42,7 +42,7 @@ Errors = Mapping[str, tuple[Float[np.ndarray, " horizon"], Float[np.ndarray, " h
 class Finding(NamedTuple):
     kind: str
     text: str
-    outcome: Outcome | None = None  # Of the one finding that judges the policy, which comes first.
+    outcome: Verdict | None = None  # Of the one finding that judges the policy, which comes first.
 
     @property
     def troubling(self) -> bool:
@@ -299,7 +299,7 @@ def dreams(evidence: Evidence) -> list[Finding]:
     return [Finding("underrated", f"The model underrates the policy: {figures}.")]
 
 
-def _advice(evidence: Evidence, outcome: Outcome | None, kinds: set[str]) -> str | None:
+def _advice(evidence: Evidence, outcome: Verdict | None, kinds: set[str]) -> str | None:
     """Each piece answers something that was seen."""
     steps = evidence.steps["training"]
     more = f"train on with --steps {2 * steps}" if steps else "log more, and more varied, steps"

@@ -4,8 +4,8 @@ import logging
 import signal
 import sys
 
-from simple_rl.process.errors import Error, Interrupted
-from simple_rl.process.signals import stop
+from simple_rl.core.errors import Error, Interrupted
+from simple_rl.core.signals import stop
 
 # The commands that step an env, and what each says when a signal stops it.
 FAREWELLS = dict.fromkeys(["train", "collect"], str(Interrupted()))

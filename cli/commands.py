@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
-from simple_rl.process.errors import Error
+from simple_rl.core.errors import Error
 
 Command = TypeVar("Command", bound=Callable[..., None])
 PATH = click.Path(path_type=Path)
@@ -65,7 +65,7 @@ def program() -> None:
 def train(**options: Any) -> None:
     """Train a policy. The same command again resumes."""
     from simple_rl import api
-    from simple_rl.report.summary import findings
+    from simple_rl.analysis.summary import findings
 
     with _chatter_aside():
         status = api.train(**options)
@@ -120,8 +120,8 @@ def status(runs: tuple[Path, ...], as_json: bool) -> None:
 @json_option
 def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: Any) -> None:
     """Score a policy in the real env."""
-    from simple_rl.pipeline import scoring
-    from simple_rl.report.video import filming
+    from simple_rl.analysis import scoring
+    from simple_rl.report.animation import filming
 
     with _chatter_aside(), filming(video) as on_frame:
         result = scoring.evaluate(run_or_policy, on_frame=on_frame, **options)
@@ -237,16 +237,16 @@ def sweep(output_dir: Path, jobs: int | None, slurm: bool, dry_run: bool, **give
 @click.argument("name", required=False)
 def configs(name: str | None) -> None:
     """List the presets, or print a preset or file with every value resolved."""
-    from simple_rl.config import reading
+    from simple_rl.config import parsing
 
     if name is None:
-        for preset, path in reading.presets().items():
+        for preset, path in parsing.presets().items():
             summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
             click.echo(f"{preset:<21}{summary}")
     else:
-        from simple_rl.pipeline.settings import resolve
+        from simple_rl.run.settings import resolve
 
-        click.echo(resolve(reading.read([name])).text, nl=False)
+        click.echo(resolve(parsing.read([name])).text, nl=False)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from simple_rl.process.errors import Error, UsageError
+from simple_rl.core.errors import Error, UsageError
 from simple_rl.storage import archive, files
 
 from .sweeping import Run

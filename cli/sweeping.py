@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simple_rl.config import reading
+from simple_rl.config import parsing
+from simple_rl.core.errors import Error, Interrupted, UsageError
+from simple_rl.core.signals import stop
 from simple_rl.envs import making
-from simple_rl.pipeline import changes, presets, request
-from simple_rl.pipeline.settings import Resolved
-from simple_rl.process.errors import Error, Interrupted, UsageError
-from simple_rl.process.signals import stop
+from simple_rl.run import changes, presets, request
+from simple_rl.run.settings import Resolved
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.status import read_counters
 
@@ -46,7 +46,7 @@ def plan(
     if (count := len(seed_list) * math.prod(map(len, axes))) > MAX_RUNS:
         raise UsageError(f"the sweep has {count:,} runs; the limit is {MAX_RUNS:,}")
     varied = {axis[0].partition("=")[0] for axis in axes}
-    if "SimPLe.seed" in {*varied, *reading.read([], bindings).bindings}:
+    if "SimPLe.seed" in {*varied, *parsing.read([], bindings).bindings}:
         raise UsageError("give a sweep's seeds with --seeds")
     if env and "Env.id" in varied:
         raise UsageError("--env would override the grid's Env.id; give one of the two")
@@ -56,7 +56,7 @@ def plan(
         lines = [*bindings, *point]
         # To choose a general preset, a run makes its env, which this machine may be unable to.
         stand_in = (
-            [] if RunDirectory(directory).begun else [presets.for_vectors(reading.read([], lines))]
+            [] if RunDirectory(directory).begun else [presets.for_vectors(parsing.read([], lines))]
         )
         resolved, run = request.requested(sources or stand_in, directory, seed, lines, env)
         if "Env.id" not in varied:  # Otherwise it is one run's failure, which stops no other.
@@ -144,11 +144,11 @@ def _finished(directory: RunDirectory, resolved: Resolved) -> bool:
 
 
 def _axis(text: str) -> list[str]:
-    bindings = reading.read([], [text]).bindings
+    bindings = parsing.read([], [text]).bindings
     values = [binding.value for binding in bindings.values()]
     if len(values) != 1 or not isinstance(values[0], list | tuple) or not values[0]:
         raise UsageError(f"--grid {text!r} must give a list of values, as in 'PPO.clip=[0.1, 0.2]'")
-    return [f"{key}={reading.literal(value)}" for key in bindings for value in values[0]]
+    return [f"{key}={parsing.literal(value)}" for key in bindings for value in values[0]]
 
 
 def _seeds(text: str) -> list[int]:

@@ -29,7 +29,7 @@ def pendulum(run: Path, epochs: int, **options: Any) -> None:
 
 def whole_run(run: Path, epochs: int) -> dict[str, float]:
     began, saving = time.monotonic(), []
-    from simple_rl.pipeline.run_files import RunFiles
+    from simple_rl.run.run_files import RunFiles
     from simple_rl.storage.restarter import ModeLog
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
@@ -65,7 +65,7 @@ def first_epochs(run: Path, epochs: int, count: int) -> None:
 def first_gradient_step(run: Path) -> float:
     """The seconds until then. The run is cut there, which leaves it in the model's training."""
     began, reached = time.monotonic(), []
-    from simple_rl.training.slices import Slices
+    from simple_rl.trainer.slices import Slices
 
     def cut(*arguments: Any, original: Any = Slices.run) -> None:
         next(original(*arguments))
@@ -97,10 +97,10 @@ def working_memory(micro_batches: int, rematerialize: bool) -> dict[str, float]:
     from gymnasium import spaces
 
     from simple_rl.data.replay import HeldOut, Replay
-    from simple_rl.envs.codec import Codecs
-    from simple_rl.networks.transformer import Transformer
-    from simple_rl.training import devices, tasks, update
-    from simple_rl.world.serialized import Serialized
+    from simple_rl.models.serialized import Serialized
+    from simple_rl.nets.transformer import Transformer
+    from simple_rl.spaces.codec import Codecs
+    from simple_rl.trainer import devices, tasks, update
 
     codecs = Codecs.of(spaces.Box(-1, 1, (4,)), spaces.Discrete(2))
     settings = Serialized(Transformer(history=8, width=64, depth=4))
@@ -120,7 +120,7 @@ def working_memory(micro_batches: int, rematerialize: bool) -> dict[str, float]:
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Sampler(1) as pool:
         return pool.apply(function, arguments)
 
 

@@ -18,8 +18,8 @@ import polars as pl
 
 import simple_rl
 from simple_rl.data.replay import filled
+from simple_rl.models import arx
 from simple_rl.report.simulation import simulate
-from simple_rl.world import linear
 
 WARM_UP = 20
 
@@ -73,12 +73,12 @@ def best_linear(plant: Plant) -> list[float]:
     outputs, inputs = (fit[0] - middle) / scale, (fit[1] - centre) / size
     truth, drive = arrays(plant.test)
     past = np.apply_along_axis(filled, 0, (truth[:WARM_UP] - middle) / scale)
-    steps = linear.Windows(windows(outputs), windows(inputs), outputs[WARM_UP:, None])
-    test = linear.Windows(
+    steps = arx.Windows(windows(outputs), windows(inputs), outputs[WARM_UP:, None])
+    test = arx.Windows(
         past[None], ((drive[:-1] - centre) / size)[None], ((truth[WARM_UP:] - middle) / scale)[None]
     )
-    models = (linear.Autoregression.fitted(steps, order) for order in linear.orders(steps))
-    return (np.min([linear.size(model.errors(test)) for model in models], axis=0) * scale).tolist()
+    models = (arx.ARX.fitted(steps, order) for order in arx.orders(steps))
+    return (np.min([arx.size(model.errors(test)) for model in models], axis=0) * scale).tolist()
 
 
 def fitted(plant: Plant, folder: Path, seed: int, bindings: tuple[str, ...]) -> tuple[Path, float]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import click
 
 import simple_rl
+from simple_rl.analysis.scoring import evaluate
 from simple_rl.api import collect
-from simple_rl.pipeline.scoring import evaluate
 
 
 class Case(NamedTuple):

@@ -17,12 +17,12 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import simple_rl
-from simple_rl.pipeline.dreaming import Dreamer
-from simple_rl.pipeline.inspecting import TrainedWorld
-from simple_rl.pipeline.state import first_state, model_loop
-from simple_rl.training import devices
-from simple_rl.training.slices import Clock
-from simple_rl.training.update import train_step
+from simple_rl.analysis.trained_model import TrainedModel
+from simple_rl.run.imagination import Dreamer
+from simple_rl.run.state import first_state, model_loop
+from simple_rl.trainer import devices
+from simple_rl.trainer.slices import Clock
+from simple_rl.trainer.update import train_step
 
 CASES = {
     "pendulum": None,
@@ -67,7 +67,7 @@ def rates(function: Callable[..., Any], *arguments: Any) -> tuple[float, float]:
     return rate, rate * work
 
 
-def measured(world: TrainedWorld) -> Iterator[tuple[str, float, float]]:
+def measured(world: TrainedModel) -> Iterator[tuple[str, float, float]]:
     """For each kind of work: its name, steps a second, and operations a second."""
     settings, key = world.settings, devices.key_at(0)
     state, task = first_state(settings, world.codecs), model_loop(settings).tasks[0]
@@ -108,7 +108,7 @@ def main() -> None:
     for preset, env in CASES.items():
         with tempfile.TemporaryDirectory() as run:
             simple_rl.train(preset, run, 0, BRIEF, env)
-            for name, steps, work in measured(TrainedWorld(run)):
+            for name, steps, work in measured(TrainedModel(run)):
                 print(f"| `{preset}` | {name} | {steps:,.0f} | {work / peak:.0%} |", flush=True)
 
 

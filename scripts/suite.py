@@ -63,8 +63,8 @@ def result(folder: Path, bindings: tuple[str, ...], job: Job) -> dict:
     record, task = job.run(folder).with_suffix(".json"), TASKS[job.name]
     if not record.exists():
         import simple_rl
-        from simple_rl.pipeline.scoring import evaluate
-        from simple_rl.report.verdict import series
+        from simple_rl.analysis.scoring import evaluate
+        from simple_rl.analysis.verdict import series
         from simple_rl.storage import directory, files, status
 
         lines = [f"Env.action_repeat={task.repeat}", "Eval.episodes=0", *bindings]

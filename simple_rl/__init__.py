@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from simple_rl.analysis.model_env import load_world
+    from simple_rl.analysis.prediction import load_model
     from simple_rl.api import train
-    from simple_rl.pipeline.prediction import load_model
-    from simple_rl.pipeline.world_env import load_world
+    from simple_rl.core.errors import Error, Interrupted, UsageError
     from simple_rl.policies.saved import load_policy
-    from simple_rl.process.errors import Error, Interrupted, UsageError
     from simple_rl.storage.checkpoints import Checkpoints
     from simple_rl.storage.restarter import Restarter
 
@@ -29,13 +29,13 @@ __all__ = [
 
 _MODULES = {
     "Checkpoints": "storage.checkpoints",
-    "Error": "process.errors",
-    "Interrupted": "process.errors",
+    "Error": "core.errors",
+    "Interrupted": "core.errors",
     "Restarter": "storage.restarter",
-    "UsageError": "process.errors",
-    "load_model": "pipeline.prediction",
+    "UsageError": "core.errors",
+    "load_model": "analysis.prediction",
     "load_policy": "policies.saved",
-    "load_world": "pipeline.world_env",
+    "load_world": "analysis.model_env",
     "train": "api",
 }
 

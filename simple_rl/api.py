@@ -6,18 +6,18 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from simple_rl.config.reading import Source
+from simple_rl.analysis import summary
+from simple_rl.config.parsing import Source
+from simple_rl.core.errors import Error, UsageError
+from simple_rl.core.signals import stop
 from simple_rl.envs import making
-from simple_rl.envs.playing import random_player
-from simple_rl.envs.workers import Opener
+from simple_rl.envs.pool import PoolCache
+from simple_rl.envs.stepping import random_behavior
 from simple_rl.export import writing
-from simple_rl.pipeline import changes, driver, request
-from simple_rl.pipeline.collecting import Collect
-from simple_rl.pipeline.opening import opened
 from simple_rl.policies.saved import Period, load_policy, with_verdict
-from simple_rl.process.errors import Error, UsageError
-from simple_rl.process.signals import stop
-from simple_rl.report import summary
+from simple_rl.run import changes, request, schedule
+from simple_rl.run.collector import Collect
+from simple_rl.run.opening import opened
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
@@ -38,7 +38,7 @@ def train(
     env: str | making.Factory | None = None,
     *,
     accept_changes: bool = False,
-    callback: driver.Callback | None = None,
+    callback: schedule.Callback | None = None,
     steps: int | None = None,
     log: PathLike | Sequence[PathLike] = (),
     ray: str | None = None,
@@ -60,7 +60,7 @@ def train(
     sources = [config] if isinstance(config, str | os.PathLike) else config
     lines = [bindings] if isinstance(bindings, str) else bindings
     logs = [log] if isinstance(log, str | os.PathLike) else log
-    with stop.listening(), closing(Opener(env if callable(env) else None, ray)) as opener:
+    with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as opener:
         asked = sources, output_dir, seed, lines, env, steps, logs
         resolved, directory = request.requested(*asked, opener)
         if resolved.settings.recording:
@@ -71,7 +71,7 @@ def train(
         names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
         with opened(resolved, directory, opener, accept_changes, names_data=names_data) as begun:
             if begun:
-                driver.train_epochs(*begun, callback)
+                schedule.train_epochs(*begun, callback)
             opener.close()
             _record_verdict(directory)
     return status(directory)
@@ -90,7 +90,7 @@ def collect(
         *("SimPLe.n_epochs=1", f"SimPLe.real_steps_per_epoch={steps}"),
         *("SimPLe.model=None", "Eval.episodes=0"),
     ]
-    with stop.listening(), closing(Opener()) as opener:
+    with stop.listening(), closing(PoolCache()) as opener:
         loaded = load_policy(policy) if policy else None
         # The policy's checksum is a setting of the run, so that another cannot resume it.
         only_collecting.append(f"SimPLe.recording={loaded.name if loaded else 'random'!r}")
@@ -108,8 +108,8 @@ def collect(
         with opened(resolved, directory, opener, acting=loaded.codecs if loaded else None) as begun:
             if begun:
                 run, state = begun
-                player = loaded.player if loaded else random_player(run.codecs.layouts.action)
-                driver.run_epochs(run, [Collect(run, player)], state)
+                behavior = loaded.behavior if loaded else random_behavior(run.codecs.layouts.action)
+                schedule.run_epochs(run, [Collect(run, behavior)], state)
     return status(directory)
 
 

@@ -80,7 +80,7 @@ def crash_sites(monkeypatch, run, *bindings, **options):
         original(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr("simple_rl.training.slices.SLICE_SECONDS", 0)
+        patch.setattr("simple_rl.trainer.slices.SLICE_SECONDS", 0)
         patch.setattr(os, "replace", replace)
         patch.setattr(files, "append", append)
         train_tiny(run, *bindings, "Saving.seconds=0", **options)

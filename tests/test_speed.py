@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from scripts.speed import operations
-from simple_rl.networks.convolutions import Convolution
+from simple_rl.nets.convolutions import Convolution
 
 
 def test_products_count_once_for_each_turn_of_their_loop():

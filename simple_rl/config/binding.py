@@ -15,9 +15,9 @@ from typing import Any
 
 import gin
 
-from simple_rl.config import kinds
-from simple_rl.config.reading import MAX_DEPTH, Binding, Config, Reference, literal
-from simple_rl.process.errors import UsageError, suggestion
+from simple_rl.config import ranges
+from simple_rl.config.parsing import MAX_DEPTH, Binding, Config, Reference, literal
+from simple_rl.core.errors import UsageError, suggestion
 
 log = logging.getLogger(__name__)
 Target = Callable[..., Any]
@@ -184,10 +184,10 @@ def _conform(value: Any, target: Target, key: str, binding: Binding) -> Any:
         return value
     kind = typing.get_type_hints(target, include_extras=True).get(_split(key)[2], Any)
     try:
-        return kinds.conform(value, kind)
-    except kinds.Mismatch:
+        return ranges.conform(value, kind)
+    except ranges.Mismatch:
         raise UsageError(
-            f"{binding.where}: {key} must be {kinds.describe(kind)}, "
+            f"{binding.where}: {key} must be {ranges.describe(kind)}, "
             f"not {literal(binding.value)[:200]}"
         ) from None
 

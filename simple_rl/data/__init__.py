@@ -1,1 +1,1 @@
-"""Real experience: on disk, from elsewhere, and as batches on the device."""
+"""Real experience: the store on disk, importers, and the replay buffer on the device."""

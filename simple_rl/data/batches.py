@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from simple_rl.envs.layouts import vector_of
+from simple_rl.spaces.layouts import vector_of
 
 # One array, [*batch, *observation]. Where images come with other parts, a dict of such arrays.
 Observations = Any
@@ -82,7 +82,7 @@ class Batch(NamedTuple):
     history_mask: Bool[Array, "batch frames-1"]  # The same for the steps within the history.
 
 
-class Pool(NamedTuple):
+class Sampler(NamedTuple):
     """Rows to draw from: those of the initial episodes first, then the run's own."""
 
     rows: Int[Array, " capacity"]
@@ -152,7 +152,7 @@ class Table(NamedTuple):
         )
 
 
-class Fence(NamedTuple):
+class ConstraintPenalty(NamedTuple):
     """`Limits.observations`, as a cost that a learner pays and that the model never sees."""
 
     low: Float[Array, " size"]
@@ -177,10 +177,10 @@ class Buffer(NamedTuple):
     """All real experience. Its shapes are fixed, so a fuller one compiles nothing again."""
 
     table: Table
-    training: Pool
-    held_out: Pool
-    beginnings: Pool
-    steps: Pool  # Training and held-out alike, for a learner that is not judged by either.
+    training: Sampler
+    held_out: Sampler
+    beginnings: Sampler
+    steps: Sampler  # Training and held-out alike, for a learner that is not judged by either.
     reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.
     has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.
     evidence: Float[Array, ""]  # How much the steps have shown of what pays, in steps.
@@ -188,7 +188,7 @@ class Buffer(NamedTuple):
     reward_range: Float[Array, " 2"]
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.
     reward_spread: Float[Array, ""]  # How much a step's reward can be expected to vary.
-    fence: Fence | None = None
+    fence: ConstraintPenalty | None = None
 
     def fenced(self) -> "Buffer":
         """With the rewards that a learner is to go by."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.envs.playing import Step
+from simple_rl.envs.stepping import Step
 from simple_rl.storage import files
 from simple_rl.storage.archive import Archive, Arrays
 from simple_rl.storage.shards import Shard, encode
@@ -46,7 +46,7 @@ class Episode(NamedTuple):
         return cls(arrays, steps[-1].terminated, steps[-1].truncated)
 
 
-class Bundle(NamedTuple):
+class EpisodeBatch(NamedTuple):
     """Episodes end to end in one set of arrays, so that short ones cost no more than long ones."""
 
     arrays: Arrays
@@ -59,7 +59,7 @@ class Bundle(NamedTuple):
         return len(self.arrays["rewards"])
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "Bundle":
+    def of(cls, episodes: Sequence[Episode]) -> "EpisodeBatch":
         arrays = episodes[0].arrays
         if len(episodes) > 1:
             arrays = {name: np.concatenate([x.arrays[name] for x in episodes]) for name in arrays}
@@ -82,7 +82,7 @@ class Bundle(NamedTuple):
             yield Episode(arrays, bool(self.terminated[number]), bool(self.truncated[number]))
 
 
-class Place(NamedTuple):
+class EpisodeId(NamedTuple):
     """Sorts episodes the same way, whichever was finished first."""
 
     epoch: int
@@ -108,20 +108,20 @@ class Entry:
 class EpisodeStore:
     """A shard for each stream. Opening one reads it through and changes nothing."""
 
-    def __init__(self, folder: Path, vouched: Mapping[str, int] | None = None) -> None:
+    def __init__(self, folder: Path, committed: Mapping[str, int] | None = None) -> None:
         self._folder, self._lock = folder, threading.Lock()
         self._shards: dict[str, Shard] = {}
-        self._epochs: dict[int, dict[Place, Entry]] = {}
-        self._interrupted: dict[str, Place] = {}  # By the shard whose last record it is.
-        vouched = vouched or {}
-        for name in sorted({*vouched, *(path.name for path in folder.glob("*.shard"))}):
-            self._open(name, vouched.get(name, 0))
+        self._epochs: dict[int, dict[EpisodeId, Entry]] = {}
+        self._interrupted: dict[str, EpisodeId] = {}  # By the shard whose last record it is.
+        committed = committed or {}
+        for name in sorted({*committed, *(path.name for path in folder.glob("*.shard"))}):
+            self._open(name, committed.get(name, 0))
 
     @property
     def epochs(self) -> list[int]:
         return sorted(self._epochs)
 
-    def add(self, place: Place, episode: Episode, interrupted: bool = False) -> None:
+    def add(self, place: EpisodeId, episode: Episode, interrupted: bool = False) -> None:
         """Adds an episode, or continues the one at that place.
 
         One that was `interrupted` is replaced instead, so that a stop leaves no trace in the files.
@@ -135,13 +135,13 @@ class EpisodeStore:
                 del self._interrupted[name]
             self._note(shard.append(record), record)
 
-    def interrupted(self, place: Place) -> Episode | None:
+    def interrupted(self, place: EpisodeId) -> Episode | None:
         return self._read([place]) if self._interrupted.get(_shard_name(place)) == place else None
 
-    def add_initial(self, bundles: Iterable[Bundle]) -> None:
+    def add_initial(self, bundles: Iterable[EpisodeBatch]) -> None:
         """All or none, so that a run never starts from a part of its data."""
-        records = (_bundled(Place(INITIAL, 0, i), bundle) for i, bundle in enumerate(bundles))
-        name = _shard_name(Place(INITIAL, 0, 0))
+        records = (_bundled(EpisodeId(INITIAL, 0, i), bundle) for i, bundle in enumerate(bundles))
+        name = _shard_name(EpisodeId(INITIAL, 0, 0))
         content = b"".join(encode("episode", record, BUNDLED_VERSION) for record in records)
         files.write_atomically(self._folder / name, content)
         self._open(name)
@@ -171,7 +171,7 @@ class EpisodeStore:
     def _renumbered(self, stranded: list[tuple[bool, Archive]]) -> bytes:
         content, old, new, broken = [], None, None, False
         for after_loss, (arrays, notes) in stranded:
-            place = Place(*notes["place"])
+            place = EpisodeId(*notes["place"])
             if after_loss or place != old:
                 last = new if new and new.epoch == place.epoch else self.latest(*place[:2])
                 old, broken = place, after_loss
@@ -180,7 +180,7 @@ class EpisodeStore:
             content.append(encode("episode", Archive(arrays, notes | {"place": new})))
         return b"".join(content)
 
-    def entries(self, epoch: int) -> dict[Place, Entry]:
+    def entries(self, epoch: int) -> dict[EpisodeId, Entry]:
         return dict(sorted(self._epochs.get(epoch, {}).copy().items()))
 
     def steps(self, epoch: int) -> int:
@@ -191,7 +191,7 @@ class EpisodeStore:
         """All but those of the initial episodes."""
         return sum(self.steps(epoch) for epoch in self.epochs if epoch != INITIAL)
 
-    def records(self, epoch: int | None = None) -> Iterator[Episode | Bundle]:
+    def records(self, epoch: int | None = None) -> Iterator[Episode | EpisodeBatch]:
         """Those of one epoch, as far as they lie in it. Or else all, with each episode whole."""
         places = [
             x for each in (self.epochs if epoch is None else [epoch]) for x in self.entries(each)
@@ -200,26 +200,26 @@ class EpisodeStore:
         for place in places:
             if (entry := self._epochs[place.epoch][place]).bundled:
                 arrays = self._shards[_shard_name(place)].read(entry.offsets[0]).arrays
-                ends = [arrays.pop(name) for name in Bundle._fields[1:]]
-                yield Bundle(arrays, *ends)
+                ends = [arrays.pop(name) for name in EpisodeBatch._fields[1:]]
+                yield EpisodeBatch(arrays, *ends)
             elif place not in continued:
                 yield self.whole(place) if epoch is None else self._read([place])
 
     def episodes(self, epoch: int | None = None) -> Iterator[Episode]:
         for record in self.records(epoch):
-            yield from record.split() if isinstance(record, Bundle) else [record]
+            yield from record.split() if isinstance(record, EpisodeBatch) else [record]
 
-    def pieces(self, place: Place) -> dict[Place, Entry]:
+    def pieces(self, place: EpisodeId) -> dict[EpisodeId, Entry]:
         """Of the episode that lies at this place, from its beginning up to there."""
         places = [place]
         while earlier := self._before(places[-1]):
             places.append(earlier)
         return {each: self._epochs[each.epoch][each] for each in reversed(places)}
 
-    def whole(self, place: Place) -> Episode:
+    def whole(self, place: EpisodeId) -> Episode:
         return self._read(list(self.pieces(place)))
 
-    def latest(self, epoch: int, stream: int) -> Place | None:
+    def latest(self, epoch: int, stream: int) -> EpisodeId | None:
         return max((place for place in self.entries(epoch) if place.stream == stream), default=None)
 
     def returns(self, epoch: int) -> list[float]:
@@ -227,11 +227,11 @@ class EpisodeStore:
         ended = [place for place, entry in self.entries(epoch).items() if entry.ended]
         return [sum(x.total_reward for x in self.pieces(place).values()) for place in ended]
 
-    def _before(self, place: Place) -> Place | None:
+    def _before(self, place: EpisodeId) -> EpisodeId | None:
         continues = self._epochs[place.epoch][place].continues
         return self.latest(place.epoch - 1, place.stream) if continues else None
 
-    def _read(self, places: list[Place]) -> Episode:
+    def _read(self, places: list[EpisodeId]) -> Episode:
         shard = self._shards[_shard_name(places[0])]
         entries = [self._epochs[place.epoch][place] for place in places]
         episode = _join([shard.read(at) for entry in entries for at in entry.offsets])
@@ -245,14 +245,14 @@ class EpisodeStore:
                 sizes[name] = self._epochs[place.epoch][place].offsets[0]
         return {name: size for name, size in sizes.items() if size}
 
-    def _open(self, name: str, vouched: int = 0) -> Shard:
-        shard = self._shards[name] = Shard(self._folder / name, "episode", vouched)
+    def _open(self, name: str, committed: int = 0) -> Shard:
+        shard = self._shards[name] = Shard(self._folder / name, "episode", committed)
         for offset, record in shard.scan():
             self._note(offset, record)
         return shard
 
     def _note(self, offset: int, record: Archive) -> None:
-        place = Place(*record.notes["place"])
+        place = EpisodeId(*record.notes["place"])
         entry = self._epochs.setdefault(place.epoch, {}).setdefault(place, Entry())
         entry.offsets.append(offset)
         self._interrupted.pop(_shard_name(place), None)
@@ -265,17 +265,17 @@ class EpisodeStore:
         entry.ended = entry.bundled or record.notes["terminated"] or record.notes["truncated"]
 
 
-def _shard_name(place: Place) -> str:
+def _shard_name(place: EpisodeId) -> str:
     return "initial.shard" if place.epoch == INITIAL else f"stream-{place.stream:03d}.shard"
 
 
-def _record(place: Place, episode: Episode) -> Archive:
+def _record(place: EpisodeId, episode: Episode) -> Archive:
     notes = {"place": place, "terminated": episode.terminated, "truncated": episode.truncated}
     return Archive(episode.arrays, notes | ({"continues": True} if episode.continues else {}))
 
 
-def _bundled(place: Place, bundle: Bundle) -> Archive:
-    ends = {name: getattr(bundle, name) for name in Bundle._fields[1:]}
+def _bundled(place: EpisodeId, bundle: EpisodeBatch) -> Archive:
+    ends = {name: getattr(bundle, name) for name in EpisodeBatch._fields[1:]}
     return Archive(bundle.arrays | ends, {"place": place})
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 from numpy.typing import NDArray
 
-from simple_rl.data.episodes import Bundle, Episode, EpisodeStore
-from simple_rl.envs import images, spaces
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.fields import Field, MaskField
-from simple_rl.process.errors import UsageError, missing_extra, suggestion
+from simple_rl.core.errors import UsageError, missing_extra, suggestion
+from simple_rl.data.episodes import EpisodeBatch, Episode, EpisodeStore
+from simple_rl.spaces import images, structure
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.fields import Field, MaskField
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.status import read_counters
@@ -31,7 +31,7 @@ TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet")
 BUNDLE_BYTES = 16_000_000
 
 
-def read_episodes(source: str, codecs: Codecs) -> list[Bundle]:
+def read_episodes(source: str, codecs: Codecs) -> list[EpisodeBatch]:
     """All of the source's episodes, checked against the env's spaces."""
     path = Path(source).expanduser()
     try:
@@ -54,24 +54,24 @@ def read_episodes(source: str, codecs: Codecs) -> list[Bundle]:
     return found
 
 
-def _bundled(records: Iterable[Episode | Bundle], codecs: Codecs) -> Iterator[Bundle]:
-    def checked(bundle: Bundle) -> Bundle:
+def _bundled(records: Iterable[Episode | EpisodeBatch], codecs: Codecs) -> Iterator[EpisodeBatch]:
+    def checked(bundle: EpisodeBatch) -> EpisodeBatch:
         arrays = _take(bundle.arrays, codecs.observation.fields, bundle.steps + len(bundle.lengths))
         arrays |= _take(bundle.arrays, [*codecs.action.fields, REWARDS], bundle.steps)
         return bundle._replace(arrays=arrays)
 
     waiting, size = [], 0
     for record in records:
-        if isinstance(record, Bundle):
+        if isinstance(record, EpisodeBatch):
             yield checked(record)
         elif record.steps:
             waiting.append(record)
             size += sum(array.nbytes for array in record.arrays.values())
         if size > BUNDLE_BYTES:
-            yield checked(Bundle.of(waiting))
+            yield checked(EpisodeBatch.of(waiting))
             waiting, size = [], 0
     if waiting:
-        yield checked(Bundle.of(waiting))
+        yield checked(EpisodeBatch.of(waiting))
 
 
 def _take(arrays: Mapping[str, Any], fields: list[Field], steps: int, prefix: str = "") -> Arrays:
@@ -100,7 +100,7 @@ def _take(arrays: Mapping[str, Any], fields: list[Field], steps: int, prefix: st
     return taken
 
 
-def _from_run(directory: RunDirectory) -> Iterator[Episode | Bundle]:
+def _from_run(directory: RunDirectory) -> Iterator[Episode | EpisodeBatch]:
     return EpisodeStore(directory.episodes, read_counters(directory).episode_sizes).records()
 
 
@@ -124,7 +124,7 @@ def _arrays_in(path: Path) -> Iterator[Mapping[str, Any]]:
         yield found
 
 
-def _from_steps(arrays: Mapping[str, Any], codecs: Codecs) -> Bundle:
+def _from_steps(arrays: Mapping[str, Any], codecs: Codecs) -> EpisodeBatch:
     seen = codecs.observation.fields
     voters = [seen[0].name, f"next_{seen[0].name}", codecs.action.fields[0].name, "rewards"]
     lengths = Counter(_length(arrays, name) for name in voters if name in arrays)
@@ -142,7 +142,7 @@ def _from_steps(arrays: Mapping[str, Any], codecs: Codecs) -> Bundle:
     last[-1:] = True
     ends = np.flatnonzero(last)
     taken |= {name: np.insert(before[name], ends + 1, after[name][ends], axis=0) for name in before}
-    return Bundle(taken, np.diff(ends, prepend=-1), terminated[ends], truncated[ends])
+    return EpisodeBatch(taken, np.diff(ends, prepend=-1), terminated[ends], truncated[ends])
 
 
 def _length(arrays: Mapping[str, Any], name: str) -> int:
@@ -199,11 +199,13 @@ def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
     for codec, theirs in zip(
         codecs, (storage.observation_space, storage.action_space), strict=True
     ):
-        if spaces.outline(codec.space) != spaces.outline(theirs):
+        if structure.outline(codec.space) != structure.outline(theirs):
             raise ValueError(
                 f"it was recorded in the space {theirs}, and the env's is {codec.space}"
             )
-    pictured = any(images.looks_like_image(x) for _, x in spaces.leaves(storage.observation_space))
+    pictured = any(
+        images.looks_like_image(x) for _, x in structure.leaves(storage.observation_space)
+    )
     if pictured and storage.jpeg_encoding:
         log.warning("%s keeps its images as JPEG, so they differ a little from the env's own", name)
     for each in storage.get_episodes(range(storage.total_episodes)):

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.config.kinds import Range, Size
-from simple_rl.data.batches import Buffer, Fence, Pool, Table
-from simple_rl.data.episodes import Bundle, Episode
-from simple_rl.data.evidence import evidence
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.fields import LARGEST
-from simple_rl.envs.layouts import frame_of, vector_of
-from simple_rl.process.machine import check_memory
+from simple_rl.config.ranges import Range, Size
+from simple_rl.core.machine import check_memory
+from simple_rl.data.batches import Buffer, ConstraintPenalty, Sampler, Table
+from simple_rl.data.episodes import EpisodeBatch, Episode
+from simple_rl.data.reward_signal import evidence
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.fields import LARGEST
+from simple_rl.spaces.layouts import frame_of, vector_of
 
 EARLY_ROWS = 2000
 MOST_MEASURED = 200_000  # Steps of a log, from which its statistics are taken.
@@ -125,29 +125,29 @@ class Replay:
 
     def extend(
         self,
-        records: Iterable[Episode | Bundle],
+        records: Iterable[Episode | EpisodeBatch],
         initial: bool = False,
         relabel: Relabel | None = None,
     ) -> None:
         """What `relabel` makes of an episode is held out where the steps that it copies are."""
         for record in records:
-            if isinstance(record, Bundle) and relabel:
+            if isinstance(record, EpisodeBatch) and relabel:
                 self.extend(record.split(), relabel=relabel)
                 continue
             held_out = self._held_out.covers(self.steps + np.arange(record.steps))
             self.steps += record.steps
-            if isinstance(record, Bundle):
+            if isinstance(record, EpisodeBatch):
                 self._append(record, held_out)
                 continue
             age = self._reopen(record.stream, record.steps) if record.continues else 0
-            self._append(Bundle.of([record]), held_out, age)
+            self._append(EpisodeBatch.of([record]), held_out, age)
             self._last_rows[record.stream] = self.rows - 1
             for first, copy in relabel(record) if relabel else ():
-                self._append(Bundle.of([copy]), held_out[first : first + copy.steps])
+                self._append(EpisodeBatch.of([copy]), held_out[first : first + copy.steps])
         if initial:
             self._initial_rows = self.rows
 
-    def _append(self, bundle: Bundle, held_out: NDArray[np.bool_], age: int = 0) -> None:
+    def _append(self, bundle: EpisodeBatch, held_out: NDArray[np.bool_], age: int = 0) -> None:
         (episodes, ages), lengths = bundle.positions(), bundle.lengths
         first, steps = self.rows, self.rows + np.arange(bundle.steps) + episodes
         lasts = first + np.cumsum(lengths + 1) - 1
@@ -241,7 +241,7 @@ class Replay:
             fence=self._fence(max(scale, spread)),
         )
 
-    def _fence(self, weight: float) -> Fence | None:
+    def _fence(self, weight: float) -> ConstraintPenalty | None:
         table, layout = self._table, self._codecs.observation.layout
         if not layout.limits:
             return None
@@ -250,7 +250,7 @@ class Replay:
             low[entry], high[entry] = ends
         deviation = vector_of(table.observations)[: max(self.rows, 1)].std(0, dtype=float)
         inverse = 1 / np.where(deviation > 0, deviation, 1)
-        fence = Fence(*map(_floats, (low, high, inverse, weight, 0, 0)))
+        fence = ConstraintPenalty(*map(_floats, (low, high, inverse, weight, 0, 0)))
         costs = np.roll(fence.cost(table.observations), -1) * (table.remaining > 0)
         rewards = _floats(table.rewards - costs)
         return fence._replace(rewards=rewards, reward_range=_floats([rewards.min(), rewards.max()]))
@@ -283,7 +283,7 @@ class Replay:
             actions=Summary.of(table.actions[rows, : self._codecs.action.layout.reals]),
         )
 
-    def _pool(self, chosen: NDArray[np.bool_], evenly: bool = False) -> Pool:
+    def _pool(self, chosen: NDArray[np.bool_], evenly: bool = False) -> Sampler:
         found = np.flatnonzero(chosen)
         rows = np.zeros(len(chosen), np.int32)
         rows[: len(found)] = found
@@ -297,7 +297,7 @@ class Replay:
             np.int32(initial),
             *np.array([share, 0 if evenly else self._recency], np.float32),
         )
-        return Pool(*pool)
+        return Sampler(*pool)
 
 
 def filled(values: NDArray[Any]) -> NDArray[Any]:

@@ -1,1 +1,1 @@
-"""Real envs: making them, stepping them, and their spaces as arrays. No JAX here."""
+"""Real envs: making them, and stepping them in this process, in workers or on Ray. No JAX."""

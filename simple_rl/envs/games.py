@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simple_rl.process.errors import UsageError, missing_extra
+from simple_rl.core.errors import UsageError, missing_extra
 
 # The first part of an id: the extra that it needs, and the module that registers it.
 FAMILIES = {

@@ -12,9 +12,9 @@ from typing import Any
 
 import gymnasium
 
-from simple_rl.config.kinds import Count, Depth, Positive, Weight
+from simple_rl.config.ranges import Count, Depth, Positive, Weight
+from simple_rl.core.errors import Error, Interrupted, UsageError, missing_extra, suggestion
 from simple_rl.envs import games, wrappers
-from simple_rl.process.errors import Error, Interrupted, UsageError, missing_extra, suggestion
 
 GymEnv = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
@@ -207,18 +207,18 @@ def _make_legacy(name: str, kwargs: dict[str, Any]) -> Any:
         import gym
     except ImportError as error:
         raise missing_extra("Env.legacy_gym", "gym") from error
-    from simple_rl.envs import legacy
+    from simple_rl.envs import old_gym
 
     if name not in gym.envs.registry:
         raise UsageError(f"gym has no env {name!r}{suggestion(name, gym.envs.registry)}")
-    return legacy.make(gym.envs.registry[name], kwargs)
+    return old_gym.make(gym.envs.registry[name], kwargs)
 
 
 def _modern(env: Any) -> GymEnv:
     if isinstance(env, gymnasium.Env):
         return env
     if "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env):
-        from simple_rl.envs import legacy
+        from simple_rl.envs import old_gym
 
-        return legacy.LegacyEnv(env)
+        return old_gym.LegacyEnv(env)
     raise UsageError(f"the env's factory returned {env!r:.80}, which is no gymnasium.Env")

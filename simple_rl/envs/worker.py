@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from simple_rl.process import keeper
-from simple_rl.process.errors import Error
+from simple_rl.core.errors import Error
+from simple_rl.envs import watchdog
 
 EXITING_SECONDS = 10  # After `close`, for threads that the env left running.
 
@@ -17,11 +17,11 @@ def main() -> None:
     patience, grace = map(float, sys.argv[3:5])
     del sys.argv[1:]  # An env may parse them.
     hosted = None
-    with keeper.kept(lifeline, descriptor, patience, grace), suppress(EOFError, ConnectionError):
-        from simple_rl.envs.hosting import Hosted  # After the fork, since NumPy starts threads.
+    with watchdog.kept(lifeline, descriptor, patience, grace), suppress(EOFError, ConnectionError):
+        from simple_rl.envs.server import EnvServer  # After the fork, since NumPy starts threads.
 
         os.set_inheritable(descriptor, False)
-        connection, hosted = Connection(descriptor), Hosted()
+        connection, hosted = Connection(descriptor), EnvServer()
         while True:
             connection.send_bytes(hosted.reply(connection.recv_bytes()))
     try:

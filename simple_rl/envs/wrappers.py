@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simple_rl.process.errors import missing_extra
+from simple_rl.core.errors import missing_extra
 
 
 class ResetOptions(gymnasium.Wrapper[Any, Any, Any, Any]):

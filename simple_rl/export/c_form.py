@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.envs.fields import LARGEST
 from simple_rl.export.description import Description, Entry
 from simple_rl.export.program import Node, Program
-from simple_rl.policies.safety import NO_DATA
+from simple_rl.policies.range_check import NO_DATA
+from simple_rl.spaces.fields import LARGEST
 
 SIGNATURE = "int {}_act(float *state, const float *observation, float *action)"
 MOST_RUNS = 8  # Of a copy. One that is less regular reads a table of indices.

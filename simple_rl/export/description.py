@@ -10,14 +10,14 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
-from simple_rl.envs import spaces
-from simple_rl.envs.codec import Codec, ImageCodec
-from simple_rl.envs.fields import LARGEST, Field, ImageField
-from simple_rl.envs.layouts import FRAME, VECTOR
 from simple_rl.export.program import Program, translate
 from simple_rl.policies.distributions import Noise, Sampling
-from simple_rl.policies.safety import ActionFilter, RangeCheck
+from simple_rl.policies.range_check import ActionFilter, RangeCheck
 from simple_rl.policies.saved import LoadedPolicy, Period, Verdict
+from simple_rl.spaces import structure
+from simple_rl.spaces.codec import Codec, ImageCodec
+from simple_rl.spaces.fields import LARGEST, Field, ImageField
+from simple_rl.spaces.layouts import FRAME, VECTOR
 
 # A state's first entry, where any other value counts as `STANDING`. The latest action follows it,
 # and then the policy's carry.
@@ -101,7 +101,7 @@ def describe(loaded: LoadedPolicy) -> Description:
 def _listed(codec: Codec) -> list[Field]:
     """In the order of the space, and then a mask that comes beside it."""
     fields = {field.path: field for field in codec.fields}
-    listed = [fields[path] for path, _ in spaces.leaves(codec.space, listed=True)]
+    listed = [fields[path] for path, _ in structure.leaves(codec.space, listed=True)]
     return [*listed, *([codec.beside] if codec.beside else [])]
 
 

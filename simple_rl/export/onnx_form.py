@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from simple_rl.core.errors import missing_extra
 from simple_rl.export.description import Description
 from simple_rl.export.program import Node
-from simple_rl.process.errors import missing_extra
 
 try:
     from onnx import TensorProto, helper, numpy_helper

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from simple_rl.process.errors import UsageError
+from simple_rl.core.errors import UsageError
 
 # Each acts entry by entry, and an input of size 1 serves all entries.
 ELEMENTWISE = ("add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "where")

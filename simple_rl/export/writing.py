@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
+from simple_rl.core.errors import UsageError
 from simple_rl.export import c_form
 from simple_rl.export.description import describe
 from simple_rl.policies.saved import LoadedPolicy
-from simple_rl.process.errors import UsageError
 from simple_rl.storage import files
-from simple_rl.training import devices
+from simple_rl.trainer import devices
 
 
 @devices.set_up_jax()

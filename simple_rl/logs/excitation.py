@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.data.episodes import Bundle
+from simple_rl.data.episodes import EpisodeBatch
 from simple_rl.logs.settings import Log
 
 LAGS, MOST_ROWS = 3, 20_000
 TIED = 0.02  # The share of an action's surprises that the other columns leave unexplained.
 
 
-def problems(bundles: list[Bundle], settings: Log) -> list[str]:
+def problems(bundles: list[EpisodeBatch], settings: Log) -> list[str]:
     columns, found = _lagged(bundles, settings), []
     read = [name for name in settings.given if name not in settings.setpoints]
     for name in settings.actions:
@@ -35,7 +35,7 @@ def problems(bundles: list[Bundle], settings: Log) -> list[str]:
     return found
 
 
-def _lagged(bundles: list[Bundle], settings: Log) -> dict[str, NDArray[np.float64]]:
+def _lagged(bundles: list[EpisodeBatch], settings: Log) -> dict[str, NDArray[np.float64]]:
     """For each column, its value now and in the rows before: [rows, LAGS + 1]."""
     parts: dict[str, list[NDArray[np.float64]]] = {}
     stride = sum(each.steps for each in bundles) // MOST_ROWS + 1

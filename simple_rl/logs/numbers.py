@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from simple_rl.envs.fields import LARGEST
+from simple_rl.core.errors import UsageError
 from simple_rl.logs.tables import ROW
-from simple_rl.process.errors import UsageError
+from simple_rl.spaces.fields import LARGEST
 
 EXPONENT = r"([eE][-+]?\d+)?$"
 GROUPING = "['\u2019 \u00a0\u202f]"  # Between thousands, and never a decimal mark.

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from simple_rl.core.errors import UsageError
 from simple_rl.logs import numbers, tables, times
 from simple_rl.logs.settings import Log, matching
 from simple_rl.logs.tables import ROW, SPILLED
-from simple_rl.process.errors import UsageError
 
 log = logging.getLogger(__name__)
 EARLY, LATE = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from simple_rl.config import kinds
+from simple_rl.config import ranges
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Log:
             return dict.fromkeys(self.actions)
         try:
             pair: Any = tuple[float, float] | None
-            return {str(name): kinds.conform(x, pair) for name, x in self.actions.items()}
-        except kinds.Mismatch:
+            return {str(name): ranges.conform(x, pair) for name, x in self.actions.items()}
+        except ranges.Mismatch:
             raise ValueError("actions must give each name its (low, high), or be a list") from None
 
     @property

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import fastexcel
 import polars as pl
 
+from simple_rl.core.errors import UsageError, suggestion
 from simple_rl.logs.settings import Log
-from simple_rl.process.errors import UsageError, suggestion
 
 MAX_BYTES = 2_000_000_000  # Of all files together, and of a workbook once it is unzipped.
 MAX_CELLS = 200_000_000  # Rows times the columns that are used.

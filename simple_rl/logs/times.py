@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from simple_rl.process.errors import UsageError
+from simple_rl.core.errors import UsageError
 
 SAMPLE = 200  # Cells that are tried with each spelling.
 DAY = 86_400

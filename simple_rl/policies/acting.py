@@ -10,23 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
-from simple_rl.envs.playing import Choose, Earlier, held
+from simple_rl.envs.stepping import PolicyFunction, Earlier, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
-from simple_rl.training import devices
+from simple_rl.trainer import devices
 
 STRETCH = 100  # Steps.
 HEATS = 0, 0, 1, 2, 2  # Factors on the noise of classes. Each stretch draws one.
 
 
-def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., Choose]:
-    """A `Player`. With `longest_hold`, the noise is held as `random_player` holds actions."""
+def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., PolicyFunction]:
+    """A `Behavior`. With `longest_hold`, the noise is held as `random_behavior` holds actions."""
     # Flat leaves, because taking a module apart at each step costs more than running it.
     leaves, structure = jax.tree.flatten(policy)
     leaves = jax.device_put(jax.device_get(leaves))  # On one device, wherever training had them.
     begin, act = _compiled(structure)
 
-    def episode(seed: int, earlier: Earlier = (), standing: Any = None) -> Choose:
+    def episode(seed: int, earlier: Earlier = (), standing: Any = None) -> PolicyFunction:
         """`standing` is the action in force before the first, if that is known."""
         before = policy.layout.blank if standing is None else standing
         generator, carry = np.random.default_rng(seed), None
@@ -58,7 +58,7 @@ def player(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callabl
 def _in_stretches(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
     """Classes are now the likeliest, and now drawn more widely than the policy would.
 
-    Some rewards come only to a long run of the right ones, which constant straying would never let
+    Some rewards come only to a long run of the right ones, which constant epsilon would never let
     happen. But a class that had bad luck at first must be tried again.
     """
     while True:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from simple_rl.data.batches import History
-from simple_rl.envs.layouts import Layout
+from simple_rl.spaces.layouts import Layout
 
 Flat = Float[Array, "batch action"]
 

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.config.kinds import Width
+from simple_rl.config.ranges import Width
+from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.layouts import FREE, Layout, Layouts
-from simple_rl.networks import layers
-from simple_rl.networks.layers import Linear, Normalizer, parameter
+from simple_rl.nets import layers
+from simple_rl.nets.layers import Linear, Normalizer, parameter
 from simple_rl.policies.distributions import Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
-from simple_rl.process.errors import UsageError
+from simple_rl.spaces.layouts import FREE, Layout, Layouts
 
 NEAR = 0.15  # In standard deviations. An error past this winds an integrator up no faster.
 FULL = 3.0  # The most that an integrator holds.

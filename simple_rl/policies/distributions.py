@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.envs.layouts import Layout
-from simple_rl.networks.layers import log_likelihood
+from simple_rl.nets.layers import log_likelihood
+from simple_rl.spaces.layouts import Layout
 
 HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
 HEAT = 1e15  # Drowns every logit but that of a class which cannot be taken.
@@ -99,10 +99,10 @@ class Actions(NamedTuple):
         return gaussian.sum(-1) + log_likelihood(self.logits, classes).sum(-1)
 
     def barrier(self) -> Float[Array, "*batch"]:
-        """The classes' mean surprise. Unlike entropy, it pulls hardest on the least likely."""
+        """The classes' mean nll. Unlike entropy, it pulls hardest on the least likely."""
         exists = self.logits > -1e29
-        surprise = jnp.where(exists, -jax.nn.log_softmax(self.logits), 0)
-        return (surprise.sum(-1) / exists.sum(-1)).sum(-1)
+        nll = jnp.where(exists, -jax.nn.log_softmax(self.logits), 0)
+        return (nll.sum(-1) / exists.sum(-1)).sum(-1)
 
     def noise_penalty(self, deviation: float) -> Float[Array, "*batch"]:
         """Of the noise from this deviation, and of the means beyond the bounds, where clipping

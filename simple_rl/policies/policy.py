@@ -11,11 +11,11 @@ from jaxtyping import Array, Float
 
 from simple_rl.data.batches import History, Observations
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.layouts import Layout, Layouts
-from simple_rl.networks.layers import Linear, by_entry, parameter
+from simple_rl.nets.layers import Linear, by_entry, parameter
 from simple_rl.policies import bounding
 from simple_rl.policies.distributions import Actions, Noise
 from simple_rl.policies.values import BucketHead, ValueHead
+from simple_rl.spaces.layouts import Layout, Layouts
 
 
 class Decision(NamedTuple):
@@ -60,7 +60,7 @@ class Policy(eqx.Module):
         return self
 
 
-class Tower(eqx.Module):
+class Torso(eqx.Module):
     @abc.abstractmethod
     def __call__(self, history: History) -> Float[Array, "batch width"]: ...
 
@@ -70,10 +70,10 @@ class Tower(eqx.Module):
 
 
 class ActorCritic(Policy):
-    """One or two towers that read a history, under an action head and a value head."""
+    """One or two torsos that read a history, under an action head and a value head."""
 
-    actor: Tower
-    critic: Tower | None  # None where the value head reads the actor's tower.
+    actor: Torso
+    critic: Torso | None  # None where the value head reads the actor's torso.
     action_head: Linear
     log_deviation: Float[Array, " reals"]
     value_head: ValueHead | BucketHead
@@ -131,18 +131,18 @@ class PolicySettings(abc.ABC):
 
 class ActorCriticSettings(PolicySettings):
     width: int
-    towers: int
+    torsos: int
 
     @abc.abstractmethod
-    def tower(self, layouts: Layouts, generator: np.random.Generator) -> Tower: ...
+    def torso(self, layouts: Layouts, generator: np.random.Generator) -> Torso: ...
 
     def value_head(self) -> ValueHead | BucketHead:
         return ValueHead.create(self.width)
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> ActorCritic:
         return ActorCritic(
-            actor=self.tower(layouts, generator),
-            critic=self.tower(layouts, generator) if self.towers == 2 else None,
+            actor=self.torso(layouts, generator),
+            critic=self.torso(layouts, generator) if self.torsos == 2 else None,
             action_head=Linear.create(generator, self.width, layouts.action.features, gain=0.01),
             log_deviation=parameter(np.full(layouts.action.reals, -0.5)),
             value_head=self.value_head(),

@@ -14,26 +14,26 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from simple_rl.core import seeds
+from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Observations
-from simple_rl.envs import spaces
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.fields import flat_mask
-from simple_rl.envs.layouts import vector_of
 from simple_rl.envs.making import HOSTING, Env, names_code
-from simple_rl.envs.spaces import MASK
 from simple_rl.policies import acting
+from simple_rl.policies.architectures import ARCHITECTURES
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
-from simple_rl.policies.safety import (
+from simple_rl.policies.range_check import (
     NO_DATA,
     ActionFilter,
     DataRange,
     ObservationRefused,
     RangeCheck,
 )
-from simple_rl.policies.towers import ARCHITECTURES
-from simple_rl.process import seeds
-from simple_rl.process.errors import UsageError
+from simple_rl.spaces import structure
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.fields import flat_mask
+from simple_rl.spaces.layouts import vector_of
+from simple_rl.spaces.structure import MASK
 from simple_rl.storage import archive, trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
@@ -115,7 +115,7 @@ class LoadedPolicy:
         self.action_repeat = self.env.action_repeat  # Apply each action for so many steps.
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
         self.network = trees.from_arrays(template, arrays)
-        self.player = acting.player(self.network, Sampling(self.temperature))
+        self.behavior = acting.behavior(self.network, Sampling(self.temperature))
         self.verdict: Verdict | None = notes.get("verdict")
         self.period = Period(*notes["period"]) if "period" in notes else None
         self._from_log, layout = notes.get("log", False), self.codecs.observation.layout
@@ -159,18 +159,18 @@ class LoadedPolicy:
 
     def _begin(self, standing: NDArray[np.float64] | None) -> None:
         before = None if standing is None else self._filter.encode(standing).astype(np.float32)
-        self._choose, self._latest = self.player(self._seed, (), before), standing
+        self._choose, self._latest = self.behavior(self._seed, (), before), standing
 
     def _standing(self, action: Any) -> NDArray[np.float64]:
         codec = self.codecs.action
         fields = {field.path: field for field in codec.fields}
 
-        def clipped(path: spaces.Path) -> Any:
+        def clipped(path: structure.Path) -> Any:
             part = np.asarray(functools.reduce(operator.getitem, path, action))
             return part.clip(fields[path].low, fields[path].high).reshape(part.shape)
 
         with suppress(LookupError, TypeError, ValueError):  # `split` says what is wrong with it.
-            action = spaces.assemble(codec.space, clipped)
+            action = structure.assemble(codec.space, clipped)
         return np.concatenate([x.ravel() for x in codec.split(action).values()], dtype=float)
 
     def _checked(self, observation: Any, mask: Any) -> Observations:

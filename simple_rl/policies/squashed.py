@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.config.kinds import Depth, Weight, Width
+from simple_rl.config.ranges import Depth, Weight, Width
 from simple_rl.data.batches import History
 from simple_rl.data.replay import Statistics
-from simple_rl.envs.layouts import Layout, Layouts, frame_of, vector_of
-from simple_rl.networks import layers
-from simple_rl.networks.layers import MLP, Linear, Normalizer
+from simple_rl.nets import layers
+from simple_rl.nets.layers import MLP, Linear, Normalizer
 from simple_rl.policies import bounding
+from simple_rl.policies.convolutional import ConvolutionalTorso, Convolutions
 from simple_rl.policies.distributions import HALF_LOG_TWO_PI, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
-from simple_rl.policies.vision import ConvolutionalTower, Convolutions
+from simple_rl.spaces.layouts import Layout, Layouts, frame_of, vector_of
 
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
 
@@ -31,7 +31,7 @@ class SquashedPolicy(PolicySettings):
     frames: Depth = 1
     # The odds of a class that is drawn at random. Entropy alone is all spent where the choice
     # matters least, and a class that looked bad once is then never tried again.
-    straying: Weight = 0.2
+    epsilon: Weight = 0.2
     convolutions: Convolutions | None = None  # With them, it reads images.
     patch: Depth | None = None
 
@@ -42,10 +42,10 @@ class SquashedPolicy(PolicySettings):
         return self.convolutions is not None
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "SquashedActor":
-        eyes, inputs = None, layers.history_width(layouts, self.frames)
+        encoder, inputs = None, layers.history_width(layouts, self.frames)
         if self.convolutions is not None:
             sizes = self.frames, self.patch, self.convolutions, self.width
-            eyes = ConvolutionalTower.create(generator, layouts, *sizes, focused=self.frames > 1)
+            encoder = ConvolutionalTorso.create(generator, layouts, *sizes, focused=self.frames > 1)
             inputs += self.width
         widths = [inputs, *[self.width] * self.depth]
         outputs = layouts.action.reals + layouts.action.features
@@ -54,11 +54,11 @@ class SquashedPolicy(PolicySettings):
             changes=Normalizer.identity(layouts.observation.reals),
             body=MLP.create(generator, widths, layers.normalized_relu),
             head=Linear.create(generator, self.width, outputs, gain=0.01),
-            eyes=eyes,
+            encoder=encoder,
             layouts=layouts,
             layout=layouts.action,
             frames=self.frames,
-            straying=self.straying,
+            epsilon=self.epsilon,
         )
 
 
@@ -77,21 +77,21 @@ class SquashedActor(Policy):
     changes: Normalizer
     body: MLP
     head: Linear
-    eyes: ConvolutionalTower | None  # The critics train them.
+    encoder: ConvolutionalTorso | None  # The critics train them.
     layouts: Layouts = eqx.field(static=True)
     frames: int = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
-    straying: float = eqx.field(static=True)
+    epsilon: float = eqx.field(static=True)
 
     def inputs(self, history: History) -> Float[Array, "batch inputs"]:
-        """What the eyes make of the frames comes last."""
-        if not self.eyes:
+        """What the encoder make of the frames comes last."""
+        if not self.encoder:
             return self.numbers(history)
-        seen = jax.lax.stop_gradient(self.eyes(history))
+        seen = jax.lax.stop_gradient(self.encoder(history))
         return jnp.concatenate([self.numbers(history), seen], axis=-1)
 
     def shown(self, history: History) -> History | None:
-        return history.part(frame_of) if self.eyes else None
+        return history.part(frame_of) if self.encoder else None
 
     def numbers(self, history: History) -> Float[Array, "batch numbers"]:
         """Earlier frames come as the changes between them, on the scale of a change."""
@@ -116,16 +116,16 @@ class SquashedActor(Policy):
         log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1.2)
         wide = mean + jnp.exp(log_deviation) * noise.normal
         log_slope = 2 * (float(np.log(2)) - wide - jax.nn.softplus(-2 * wide))  # Of tanh.
-        surprise = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
+        nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
         logits = layers.by_entry(self.layout, bounding.masked(self.layout, flat, history))
         logs, allowed = jax.nn.log_softmax(logits), logits > -1e20
-        floor = self.straying / max(len(self.layout.classes), 1) / allowed.sum(-1, keepdims=True)
+        floor = self.epsilon / max(len(self.layout.classes), 1) / allowed.sum(-1, keepdims=True)
         drawn_by = jnp.where(allowed, jnp.log(jnp.exp(logs) + floor + 1e-30), logits)
         classes = jnp.argmax(drawn_by + noise.gumbel, axis=-1)
         exists = np.arange(logits.shape[-1]) < np.array(self.layout.classes, int)[:, None]
         logs = logs[:, *np.nonzero(exists)]
-        entropies = jnp.stack([surprise.sum(-1), -(jnp.exp(logs) * logs).sum(-1)], axis=-1)
+        entropies = jnp.stack([nll.sum(-1), -(jnp.exp(logs) * logs).sum(-1)], axis=-1)
         action = jnp.concatenate([jnp.tanh(wide), classes.astype(wide.dtype)], axis=-1)
         action = bounding.paced(self.layout, action, history)
         return Decision(action, Soft(inputs, jnp.exp(logs), entropies, history))
@@ -134,5 +134,5 @@ class SquashedActor(Policy):
         """The critics share its inputs, so all follow a moving normaliser by learning."""
         calm = statistics.calmed()
         normalizer, changes = Normalizer.of(calm.observations), Normalizer.of(calm.changes)
-        eyes = self.eyes and self.eyes.adapted(statistics, trained)
-        return dataclasses.replace(self, normalizer=normalizer, changes=changes, eyes=eyes)
+        encoder = self.encoder and self.encoder.adapted(statistics, trained)
+        return dataclasses.replace(self, normalizer=normalizer, changes=changes, encoder=encoder)

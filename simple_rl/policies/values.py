@@ -9,8 +9,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from simple_rl.networks.layers import Linear, parameter
-from simple_rl.training.tasks import Frozen
+from simple_rl.nets.layers import Linear, parameter
+from simple_rl.trainer.tasks import Frozen
 
 Features = Float[Array, "batch width"]
 Values = Float[Array, " batch"]

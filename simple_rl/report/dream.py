@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from simple_rl.envs.codec import Codec
-from simple_rl.envs.layouts import frame_of, vector_of
-from simple_rl.pipeline.inspecting import Replayed, TrainedWorld
-from simple_rl.report import film, plots
-from simple_rl.report.video import FORMATS
+from simple_rl.analysis.trained_model import Replayed, TrainedModel
+from simple_rl.report import filmstrip, plots
+from simple_rl.report.animation import FORMATS
+from simple_rl.spaces.codec import Codec
+from simple_rl.spaces.layouts import frame_of, vector_of
 from simple_rl.storage import files
-from simple_rl.training import devices
+from simple_rl.trainer import devices
 
 log = logging.getLogger(__name__)
 MAX_ENTRIES = 24
@@ -25,8 +25,8 @@ COPIES = 20
 @devices.set_up_jax()
 def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, skip: int = 0) -> None:
     """Shows the newest episodes, from as near to step `skip` as leaves room for the dream."""
-    world = TrainedWorld(run)
-    shows_images = film.shows_images(world.codecs.observation)
+    world = TrainedModel(run)
+    shows_images = filmstrip.shows_images(world.codecs.observation)
     format = files.check_output(
         output, (".png", *FORMATS) if shows_images else (".png", ".svg", ".pdf")
     )
@@ -43,7 +43,7 @@ def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, ski
         files.write_atomically(output, _curves(replayed, codec, format))
         return
     below = _curves(replayed.part(vector_of), codec, "png") if codec.layout.mixed else None
-    film.write_film(output, replayed.part(frame_of), codec, below)
+    filmstrip.write_film(output, replayed.part(frame_of), codec, below)
 
 
 def _curves(replayed: Replayed, codec: Codec, format: str) -> bytes:

@@ -15,17 +15,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from simple_rl.config import reading
-from simple_rl.pipeline.inspecting import TrainedWorld
-from simple_rl.process.errors import UsageError
-from simple_rl.report import analysis, plant_figures, plant_verdict, plots
-from simple_rl.report.summary import findings
-from simple_rl.report.verdict import Errors, Evidence, series, verdict
+from simple_rl.analysis import plant_verdict, validation
+from simple_rl.analysis.summary import findings
+from simple_rl.analysis.trained_model import TrainedModel
+from simple_rl.analysis.verdict import Errors, Evidence, series, verdict
+from simple_rl.config import parsing
+from simple_rl.core.errors import UsageError
+from simple_rl.report import log_figures, plots
 from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.metrics import Row
-from simple_rl.training import devices
+from simple_rl.trainer import devices
 
 log = logging.getLogger(__name__)
 SEED = "SimPLe.seed"
@@ -43,8 +44,8 @@ class Run:
     def read(cls, path: Path) -> "Run":
         directory = RunDirectory.existing(path)
         manifest = Manifest.read(directory)
-        bindings = reading.read_stored(manifest.config).bindings
-        values = {key: reading.literal(binding.value) for key, binding in bindings.items()}
+        bindings = parsing.read_stored(manifest.config).bindings
+        values = {key: parsing.literal(binding.value) for key, binding in bindings.items()}
         return cls(path, status.status(directory), Evidence.read(directory), values, manifest.log)
 
 
@@ -82,7 +83,7 @@ def _group_name(members: list[Run]) -> str:
 
 def _group_summary(name: str, members: list[Run]) -> dict[str, Any]:
     scores = [run.status["eval_return"] for run in members if run.status["eval_return"] is not None]
-    interval = analysis.with_interval(scores) if scores else None
+    interval = validation.with_interval(scores) if scores else None
     return {"name": name, "count": len(members), "scored": len(scores), "interval": interval}
 
 
@@ -93,10 +94,10 @@ def _plant_section(run: Run) -> dict[str, Any]:
         return vars(run) | {"verdict": findings(run.path)}
     section = vars(run) | {"verdict": plant_verdict.verdict(case)}
     if case.checks:
-        figure, section["lags"] = plant_figures.responses(case.checks, case)
+        figure, section["lags"] = log_figures.responses(case.checks, case)
         section["responses"] = _picture(figure)
     if case.checks and case.checks.held_out:
-        section["held_out"] = _picture(plant_figures.held_out(case.checks.held_out, case))
+        section["held_out"] = _picture(log_figures.held_out(case.checks.held_out, case))
     return section
 
 
@@ -114,7 +115,7 @@ def _run_section(run: Run) -> dict[str, Any]:
     _time_by_mode(times, run.evidence.rows)
     note, errors = None, {}
     try:
-        errors = analysis.error_by_horizon(TrainedWorld(run.path))
+        errors = validation.error_by_horizon(TrainedModel(run.path))
         _model_error(forecasts, errors)
     except UsageError as error:
         note = f"No model error is shown: {error}."
@@ -146,7 +147,7 @@ def _across_seeds(members: list[Run], mode: str) -> Any:
     for run in members:
         for steps, value in series(run.evidence.rows, mode, "return", "real_steps").items():
             by_steps[steps].append(value)
-    points = [(steps, *analysis.with_interval(by_steps[steps])) for steps in sorted(by_steps)]
+    points = [(steps, *validation.with_interval(by_steps[steps])) for steps in sorted(by_steps)]
     return np.array(points).reshape(-1, 4).T
 
 

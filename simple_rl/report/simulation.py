@@ -12,19 +12,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from simple_rl.config import reading as configs
+from simple_rl.analysis.prediction import LoadedModel
+from simple_rl.analysis.trained_model import TrainedModel
+from simple_rl.config import parsing as configs
 from simple_rl.config.binding import Builder
+from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import History
 from simple_rl.data.replay import filled
 from simple_rl.logs import reading
 from simple_rl.logs.settings import Log
-from simple_rl.pipeline.inspecting import TrainedWorld
-from simple_rl.pipeline.prediction import LoadedModel
-from simple_rl.process.errors import UsageError
+from simple_rl.models.model import BAND
 from simple_rl.report import plots
 from simple_rl.storage import files
-from simple_rl.training import devices
-from simple_rl.world.model import BAND
+from simple_rl.trainer import devices
 
 STEPS_AT_ONCE = 200_000  # Of several sequences, which bounds the memory.
 READING = ("time", "episode", "sheet", "day_first", "decimal", "encoding")  # These may differ.
@@ -52,7 +52,7 @@ def simulate(
     format = output and files.check_output(output, (".csv", ".png", ".svg", ".pdf"))
     if output and output.exists() and any(output.samefile(x) for x in log if x.exists()):
         raise UsageError(f"--output would overwrite the log {output}")
-    world = TrainedWorld(run)
+    world = TrainedModel(run)
     if not world.log:
         raise UsageError(f"{run} was not trained on a log; ask its model with simple_rl.load_model")
     settings = _settings(world.settings.log, log, bindings)
@@ -85,7 +85,7 @@ def _settings(trained: Log, paths: Sequence[Path], bindings: Sequence[str]) -> L
     return dataclasses.replace(trained, files=tuple(map(str, paths)), reward=None, **changed)
 
 
-def _simulated(world: TrainedWorld, record: reading.Record, warm_up: int) -> Simulated:
+def _simulated(world: TrainedModel, record: reading.Record, warm_up: int) -> Simulated:
     model, (seeing, acting), log = LoadedModel(world), world.codecs, world.settings.log
     seen = seeing.encode({f"observations/{x}": record.values[x] for x in log.observed})
     actions = acting.encode({f"actions/{x}": record.values[x] for x in log.actions})

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from simple_rl.process.errors import DamageError, Error
+from simple_rl.core.errors import DamageError, Error
 
 VERSION = 3  # The newest that can be read. A record is written in the oldest that can hold it.
 KEY = "simple_rl"  # A single key, because safetensors orders several at random.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simple_rl.process.errors import DamageError, Error
+from simple_rl.core.errors import DamageError, Error
 from simple_rl.storage import archive, files, trees
 
 log = logging.getLogger(__name__)

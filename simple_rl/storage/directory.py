@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from simple_rl.process.errors import Error, UsageError
+from simple_rl.core.errors import Error, UsageError
 from simple_rl.storage import files
 
 log = logging.getLogger(__name__)

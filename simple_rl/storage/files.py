@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from simple_rl.process.errors import Error, UsageError
+from simple_rl.core.errors import Error, UsageError
 
 PARTIAL = ".partial"
 # By folder: a check that this process may still write there, which raises Error if not.

@@ -27,8 +27,8 @@ class Journal:
         self._board: metrics.Board | None = None
 
         def read(checkpoint: Checkpoint) -> None:
-            vouched = checkpoint.notes["metrics_size"], checkpoint.notes.get("metrics_checksum")
-            self._content = metrics.read_record(record, *vouched)
+            committed = checkpoint.notes["metrics_size"], checkpoint.notes.get("metrics_checksum")
+            self._content = metrics.read_record(record, *committed)
             self._rows = metrics.rows_of(self._content, record)
             check(checkpoint)
 
@@ -59,11 +59,11 @@ class Journal:
 
     def save(self, step: int, state: object, notes: Mapping[str, Any] | None = None) -> None:
         self._mend()
-        vouched = {
+        committed = {
             "metrics_size": len(self._content),
             "metrics_checksum": zlib.crc32(self._content),
         }
-        self._checkpoints.save(step, state, {**(notes or {}), **vouched})
+        self._checkpoints.save(step, state, {**(notes or {}), **committed})
 
     def _mend(self) -> None:
         if (self._record.read_bytes() if self._record.exists() else b"") != self._content:

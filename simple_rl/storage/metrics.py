@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simple_rl.process.errors import DamageError
+from simple_rl.core.errors import DamageError
 from simple_rl.storage import files
 from simple_rl.storage.archive import Arrays
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from simple_rl.process.errors import DamageError
+from simple_rl.core.errors import DamageError
 from simple_rl.storage import archive, files
 from simple_rl.storage.checkpoints import Checkpoints
 

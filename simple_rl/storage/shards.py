@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from simple_rl.process.errors import DamageError
+from simple_rl.core.errors import DamageError
 from simple_rl.storage import archive, files
 from simple_rl.storage.archive import Archive
 
@@ -17,24 +17,24 @@ ZLIB_MARK = re.escape(zlib.compress(b"", level=3)[:2])
 
 
 class Shard:
-    """The first `vouched` bytes must be whole. Past them, a bad record is a torn tail."""
+    """The first `committed` bytes must be whole. Past them, a bad record is a torn tail."""
 
-    def __init__(self, path: Path, kind: str, vouched: int = 0) -> None:
+    def __init__(self, path: Path, kind: str, committed: int = 0) -> None:
         self.path = path
         self.size = 0
         self._kind = kind
-        self._vouched = vouched
+        self._committed = committed
         self._lock = threading.Lock()
         self._synced_size, self._synced_at = 0, time.monotonic()
 
     def scan(self) -> Iterator[tuple[int, Archive]]:
         """Each whole record with its offset. Call it to the end before appending."""
         self.size = 0
-        while self.size < max(files.size_of(self.path), self._vouched):
+        while self.size < max(files.size_of(self.path), self._committed):
             try:
                 record, length = self._read(self.size)
             except DamageError:
-                if self.size < self._vouched:
+                if self.size < self._committed:
                     raise
                 return
             yield self.size, record

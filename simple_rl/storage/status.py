@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from simple_rl.process.errors import DamageError
+from simple_rl.core.errors import DamageError
 from simple_rl.storage import archive, metrics
 from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.storage.counters import Counters

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.process.errors import UsageError
+from simple_rl.core.errors import UsageError
 from simple_rl.storage.archive import Arrays
 
 Tree = TypeVar("Tree")

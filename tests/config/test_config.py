@@ -5,12 +5,12 @@ import gin
 import pytest
 
 from simple_rl import UsageError
-from simple_rl.config import reading
-from simple_rl.pipeline.settings import resolve
+from simple_rl.config import parsing
+from simple_rl.run.settings import resolve
 
 
 def resolved(*sources, bindings=()):
-    return resolve(reading.read(sources, bindings))
+    return resolve(parsing.read(sources, bindings))
 
 
 def write(path, text):
@@ -28,7 +28,7 @@ def comparable(value):
     return float(value(999)) if getattr(value, "__name__", "") == "schedule" else value
 
 
-@pytest.mark.parametrize("preset", reading.presets())
+@pytest.mark.parametrize("preset", parsing.presets())
 def test_a_preset_printed_whole_gives_itself_again(preset, tmp_path):
     first = resolved(preset)
     second = resolved(write(tmp_path / "whole.gin", first.text))
@@ -171,7 +171,7 @@ def global_reward(before, action, after, scale=1):
 
 def test_a_global_binding_is_not_read(caplog):
     def reward(*lines):
-        table = reading.read([], ["SimPLe.reward_fn=@global_reward", *lines])
+        table = parsing.read([], ["SimPLe.reward_fn=@global_reward", *lines])
         return resolve(table).settings.reward_fn(0, 0, 0)
 
     gin.bind_parameter("global_reward.scale", 7)
@@ -185,4 +185,4 @@ def test_a_global_binding_is_not_read(caplog):
 
 def test_a_module_that_was_not_imported():
     with pytest.raises(UsageError, match="needs the line `import mine`"):
-        resolve(reading.read([], ["SimPLe.reward_fn=@mine.reward"]))
+        resolve(parsing.read([], ["SimPLe.reward_fn=@mine.reward"]))

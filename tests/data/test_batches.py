@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from simple_rl import UsageError
 from simple_rl.data.replay import HeldOut, Replay, Statistics, Summary
-from simple_rl.envs.codec import Codecs
+from simple_rl.spaces.codec import Codecs
 from tests.support import episode, replay_of
 
 CODECS = Codecs.of(spaces.Box(-np.inf, np.inf, ()), spaces.Discrete(9))
@@ -96,10 +96,10 @@ def test_rewards_are_clipped_for_learning_and_a_full_buffer_grows():
 
 
 def test_nothing_that_is_measured_sees_a_held_out_step():
-    def measured(surprise):
+    def measured(nll):
         seen, rewards = np.arange(65.0), np.ones(64)
-        seen[57:] += surprise  # Steps 56 to 63 are held out.
-        rewards[56:] += surprise
+        seen[57:] += nll  # Steps 56 to 63 are held out.
+        rewards[56:] += nll
         replay = replay_of(CODECS, [episode(seen, rewards=rewards)], held_out=0.125)
         return replay.statistics(), replay.buffer().reward_scale
 

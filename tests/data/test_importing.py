@@ -7,7 +7,7 @@ from minari.data_collector import EpisodeBuffer
 
 from simple_rl import UsageError
 from simple_rl.data.importing import read_episodes
-from simple_rl.envs.codec import Codecs
+from simple_rl.spaces.codec import Codecs
 
 CODECS = Codecs.of(spaces.Dict(x=spaces.Box(-99, 99, (1,))), spaces.Discrete(2, start=1))
 LOG = {

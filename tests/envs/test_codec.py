@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simple_rl import UsageError
-from simple_rl.envs.codec import Codec
-from simple_rl.envs.spaces import from_json, to_json
+from simple_rl.spaces.codec import Codec
+from simple_rl.spaces.structure import from_json, to_json
 
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 arrays = st.lists(st.integers(1, 3), min_size=1, max_size=2).map(tuple)

@@ -4,8 +4,8 @@ import sys
 import pytest
 from PIL import Image
 
+from simple_rl.core.errors import missing_extra
 from simple_rl.envs import games
-from simple_rl.process.errors import missing_extra
 from tests.support import GENERAL, cli, train_tiny
 
 

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simple_rl import UsageError
-from simple_rl.envs import images, making
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.images import Images, looks_like_image
+from simple_rl.envs import making
+from simple_rl.spaces import images
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.images import Images, looks_like_image
 
 
 def codec_of(space, **settings):

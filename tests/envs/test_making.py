@@ -9,20 +9,20 @@ import pytest
 
 from simple_rl import Error, UsageError
 from simple_rl.envs import wrappers
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.layouts import Layout
 from simple_rl.envs.making import Env, maker
-from simple_rl.envs.playing import play, random_player
-from simple_rl.envs.workers import RealEnvs
+from simple_rl.envs.pool import EnvPool
+from simple_rl.envs.stepping import play, random_behavior
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.layouts import Layout
 from tests import probes
 from tests.support import PROBES
 
 
 def played(env, limit=600, seed=0):
-    with closing(RealEnvs(Env(), lambda: env)) as envs:
+    with closing(EnvPool(Env(), lambda: env)) as envs:
         codecs = Codecs.of(*envs.spaces[:2])
-        player = random_player(codecs.layouts.action)
-        return list(play(envs.instances[0], codecs, player, seed, limit, "episode 7"))
+        behavior = random_behavior(codecs.layouts.action)
+        return list(play(envs.instances[0], codecs, behavior, seed, limit, "episode 7"))
 
 
 def test_a_file_and_its_kwargs(tmp_path):
@@ -95,7 +95,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 
 def test_random_actions_are_held_for_a_heavy_tailed_while():
-    choose = random_player(Layout((-1,), (1,)), longest_hold=8)(0)
+    choose = random_behavior(Layout((-1,), (1,)), longest_hold=8)(0)
     holds = np.array(
         [len(list(run)) for _, run in groupby(choose(None).item() for _ in range(20_000))]
     )

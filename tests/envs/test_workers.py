@@ -11,8 +11,8 @@ import pytest
 
 import simple_rl
 from scripts.sameness import differences
+from simple_rl.analysis.scoring import evaluate
 from simple_rl.api import collect
-from simple_rl.pipeline.scoring import evaluate
 from tests import unruly
 from tests.support import PROGRAM, ROOT, TINY, episodes, train_tiny, wait_until
 

@@ -15,19 +15,19 @@ from gymnasium import spaces
 
 import simple_rl
 from simple_rl.api import export
-from simple_rl.envs.codec import Codecs
-from simple_rl.envs.images import Framing, Images
-from simple_rl.envs.limits import Limits
 from simple_rl.envs.making import Env
-from simple_rl.envs.spaces import leaves
+from simple_rl.logs.sequences import mark_tracks
 from simple_rl.logs.settings import Log
-from simple_rl.logs.steps import mark_tracks
-from simple_rl.networks.transformer import Transformer
+from simple_rl.nets.transformer import Transformer
+from simple_rl.policies.architectures import MLPPolicy, TransformerPolicy
 from simple_rl.policies.controller import Controller
+from simple_rl.policies.convolutional import ConvolutionalPolicy
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.policies.squashed import SquashedPolicy
-from simple_rl.policies.towers import MLPPolicy, TransformerPolicy
-from simple_rl.policies.vision import ConvolutionalPolicy
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.images import Framing, Images
+from simple_rl.spaces.limits import Limits
+from simple_rl.spaces.structure import leaves
 from simple_rl.storage import trees
 from tests.support import ROOT, cli
 

@@ -9,7 +9,7 @@ import pytest
 
 import simple_rl
 from simple_rl.api import export
-from simple_rl.policies.safety import DataRange
+from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import Period, with_verdict
 from tests.export.test_export import CASES, NASTY, in_c, in_onnx, saved
 

@@ -13,18 +13,18 @@ import pytest
 import simple_rl
 from scripts import simulated
 from scripts.sameness import differences
-from simple_rl.report import plant_verdict
+from simple_rl.analysis import plant_verdict
+from simple_rl.analysis.off_policy import Trial
+from simple_rl.analysis.step_response import FOPDT
 from simple_rl.report.page import write_report
-from simple_rl.report.plant import Lag
 from simple_rl.report.simulation import simulate
-from simple_rl.report.trial import Trial
 from tests.support import ROOT, cli, crash_sites, train_at_full_speed
 
 PLANT = simulated.Pressure
 EXAMPLE = ROOT / "docs" / "examples" / "vessel.gin"
 ODD = "=p <b>$x$"
 SMALL = [
-    *("Recurrent.members=2", "Recurrent.judges=0", "Recurrent.state=2", "Recurrent.width=2"),
+    *("Recurrent.members=2", "Recurrent.held_out_members=0", "Recurrent.state=2", "Recurrent.width=2"),
     *("Recurrent.steps=4", "Recurrent.history=3", "world_model/Trainer.batch_size=4"),
     *("world_model/Trainer.first_steps=4", "world_model/Trainer.check_every=2"),
     *("Log.actions=['vent']", f"Log.measured=[{ODD!r}]"),
@@ -109,11 +109,11 @@ def test_the_controller_beats_the_logged_one_keeps_its_limits_and_is_called_bett
 
 
 def test_the_step_response_is_the_plants(case):
-    lag = Lag.fitted(case.checks.responses[0, :, :, 0].mean(0))
+    lag = FOPDT.fitted(case.checks.responses[0, :, :, 0].mean(0))
     assert (lag.gain, lag.time_constant) == pytest.approx((-0.2, 32), rel=0.3)
     assert lag.dead_time <= 3
     exact = 2 * (1 - np.exp(-np.maximum(np.arange(1, 201) - 4, 0) / 15))
-    assert Lag.fitted(exact) == pytest.approx((2, 4, 15), rel=0.03)
+    assert FOPDT.fitted(exact) == pytest.approx((2, 4, 15), rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from simple_rl import UsageError
-from simple_rl.logs import excitation, reading, steps, tables
+from simple_rl.logs import excitation, reading, sequences, tables
 from simple_rl.logs.settings import Log
 
 TIMES = [datetime(2026, 3, 14, 23, 58) + timedelta(seconds=30 * n) for n in range(8)]
@@ -150,7 +150,7 @@ def test_an_action_whose_effect_cannot_be_told(tmp_path, valve, warning):
         level = 0.9 * level + 0.2 * valve(level, chance) + upset
     settings = Log(actions=("valve",), measured=("level",))
     problems = excitation.problems(
-        steps.bundles(read(tmp_path, rows, time=None), settings), settings
+        sequences.bundles(read(tmp_path, rows, time=None), settings), settings
     )
     assert [warning in each for each in problems] == [True] * bool(warning)
 
@@ -158,6 +158,6 @@ def test_an_action_whose_effect_cannot_be_told(tmp_path, valve, warning):
 def test_a_row_holds_its_readings_and_the_action_until_the_next(tmp_path):
     settings = Log(actions=("valve",), measured=("level",), track={"level": "aim"})
     rows = ["valve,level,aim", *(f"{n},{10 * n},{n}" for n in range(60))]
-    [bundle] = steps.bundles(read(tmp_path, rows, time=None, track=settings.track), settings)
+    [bundle] = sequences.bundles(read(tmp_path, rows, time=None, track=settings.track), settings)
     assert bundle.arrays["actions/valve"].tolist() == list(range(59))
     assert bundle.arrays["rewards"][:3].tolist() == [-10, -19, -28]

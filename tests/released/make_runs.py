@@ -81,7 +81,7 @@ def train_and_cut(preset, mode, bindings):
 
     with (
         mock.patch("os.replace", replace),
-        mock.patch("simple_rl.training.slices.SLICE_SECONDS", 0),
+        mock.patch("simple_rl.trainer.slices.SLICE_SECONDS", 0),
     ):
         return simple_rl.train(preset, "finished", 0, [*bindings, "Saving.seconds=0"])
 

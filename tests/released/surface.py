@@ -13,7 +13,7 @@ from simple_rl_cli.commands import program
 
 import simple_rl
 from simple_rl import extend
-from simple_rl.pipeline.settings import KNOWN
+from simple_rl.run.settings import KNOWN
 
 
 def surface(run):

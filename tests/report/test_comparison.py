@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from simple_rl.report.comparison import Comparison, Score, p_value
+from simple_rl.analysis.comparison import Comparison, Score, p_value
 
 
 def whole(*returns):

@@ -8,8 +8,8 @@ from PIL import Image
 from scipy import stats
 
 from simple_rl import UsageError
-from simple_rl.pipeline.inspecting import TrainedWorld
-from simple_rl.report import analysis
+from simple_rl.analysis import validation
+from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import Run, write_report
 from tests import probes
@@ -19,7 +19,7 @@ from tests.support import episodes, train_tiny
 @pytest.mark.parametrize("count", [1, 3, 5, 20])
 def test_the_interquartile_mean_and_its_interval(count):
     values = np.random.default_rng(0).exponential(size=count).tolist()
-    middle, low, high = analysis.with_interval(values)
+    middle, low, high = validation.with_interval(values)
     assert middle == pytest.approx(stats.trim_mean(values, 0.25))
     assert min(values) <= low <= middle <= high <= max(values)
     assert (low < high) == (count > 1)
@@ -43,7 +43,7 @@ def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
             if t + horizon < len(x) and all(held[n : n + horizon])
         ]
         expected += [np.sqrt(np.mean(np.square(changes)))] if changes else []
-    _, baseline = analysis.error_by_horizon(TrainedWorld(finished_run))["numbers"]
+    _, baseline = validation.error_by_horizon(TrainedModel(finished_run))["numbers"]
     assert 1 < len(expected) <= 8
     assert baseline.tolist() == pytest.approx(expected, rel=1e-4)
 
@@ -51,7 +51,7 @@ def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
 def test_without_held_out_steps_no_error_is_shown(tmp_path):
     train_tiny(tmp_path, "world_model/HeldOut.share=0")
     with pytest.raises(UsageError, match="no step is held out"):
-        analysis.error_by_horizon(TrainedWorld(tmp_path))
+        validation.error_by_horizon(TrainedModel(tmp_path))
 
 
 def test_clipped_dreams_are_compared_with_clipped_returns(tmp_path):

@@ -2,9 +2,9 @@ import gymnasium
 import numpy as np
 import pytest
 
-from simple_rl.report import summary
-from simple_rl.report.comparison import Score
-from simple_rl.report.verdict import Evidence, against_random, dreams, forecasts, trend, verdict
+from simple_rl.analysis import summary
+from simple_rl.analysis.comparison import Score
+from simple_rl.analysis.verdict import Evidence, against_random, dreams, forecasts, trend, verdict
 from simple_rl.storage.directory import RunDirectory
 from tests.support import GENERAL, episodes, train_tiny
 
@@ -194,5 +194,5 @@ def test_the_outcome_of_a_run(tmp_path, count, outcome):
 
 def test_the_outcome_loads_no_model_and_the_findings_measure_it(finished_run, monkeypatch):
     assert "if nothing changed" in summary.findings(finished_run)[2].text
-    monkeypatch.delattr(summary, "TrainedWorld")
+    monkeypatch.delattr(summary, "TrainedModel")
     assert summary.outcome(finished_run)

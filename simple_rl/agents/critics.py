@@ -1,0 +1,73 @@
+"""Two action-value networks, for any action space."""
+
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from simple_rl.nets import layers
+from simple_rl.nets.layers import MLP, Linear
+from simple_rl.policies.convolutional import ConvolutionalTorso
+from simple_rl.policies.policy import Decision
+from simple_rl.spaces.layouts import Layout
+
+# Classes differ by far less than states do. At full size, the optimiser's jitter would rank them.
+CLASS_SCALE = 0.1
+
+Pair = Float[Array, "2 batch"]
+
+
+class Critics(eqx.Module):
+    """Real entries of an action go in. Each discrete entry's class adds an output of its own, so
+    that the mean over a policy's classes is exact and takes one pass.
+    """
+
+    bodies: tuple[MLP, MLP]
+    heads: tuple[Linear, Linear]
+    layout: Layout = eqx.field(static=True)
+    encoder: ConvolutionalTorso | None = None  # Trained here, and lent to the actor.
+
+    @classmethod
+    def create(
+        cls, generator: np.random.Generator, inputs: int, hidden: list[int], layout: Layout
+    ) -> Self:
+        def body() -> MLP:
+            return MLP.create(generator, [inputs + layout.reals, *hidden], layers.normalized_relu)
+
+        def head() -> Linear:
+            return Linear.create(generator, hidden[-1], 1 + sum(layout.classes), gain=0.1)
+
+        return cls((body(), body()), (head(), head()), layout)
+
+    def __call__(
+        self, inputs: Float[Array, "batch inputs"], action: Float[Array, "batch action"]
+    ) -> Pair:
+        return self._taken(self._outputs(inputs, action), action)
+
+    def of(self, decision: Decision) -> tuple[Pair, Pair]:
+        """The value of the action, and its mean over the classes that might have been drawn."""
+        outputs = self._outputs(decision.details.inputs, decision.action)
+        mean = outputs[..., 0] + (outputs[..., 1:] * decision.details.chances).sum(-1)
+        return self._taken(outputs, decision.action), mean
+
+    def _outputs(
+        self, inputs: Float[Array, "batch inputs"], action: Float[Array, "batch action"]
+    ) -> Float[Array, "2 batch outputs"]:
+        x = jnp.concatenate([inputs, action[:, : self.layout.reals]], axis=-1)
+        outputs = jnp.stack(
+            [head(body(x)) for body, head in zip(self.bodies, self.heads, strict=True)]
+        )
+        return outputs * jnp.array([1.0] + [CLASS_SCALE] * sum(self.layout.classes))
+
+    def _taken(
+        self, outputs: Float[Array, "2 batch outputs"], action: Float[Array, "batch action"]
+    ) -> Pair:
+        chosen = layers.features(self.layout, action)[:, self.layout.reals :]
+        return outputs[..., 0] + (outputs[..., 1:] * chosen).sum(-1)
+
+
+def blended(pair: Pair, pessimism: ArrayLike) -> Float[Array, " batch"]:
+    """Their mean at a pessimism of 0, and the lesser at 1."""
+    return pair.mean(0) - pessimism * jnp.abs(pair[0] - pair[1]) / 2

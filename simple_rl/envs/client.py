@@ -1,0 +1,110 @@
+"""One env as the trainer sees it: watched for its time, for its death, and for a stop signal."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from simple_rl.core.errors import Error, Interrupted
+from simple_rl.core.signals import stop
+from simple_rl.envs.making import Env, EnvError, GymEnv
+from simple_rl.envs.transport import Transport
+from simple_rl.spaces import structure
+
+log = logging.getLogger(__name__)
+WATCH_SECONDS = 0.1
+
+
+class EnvClient:
+    """The env is made when it is first needed, and again after `close`."""
+
+    def __init__(self, host: Callable[[], Transport], make: Callable[[], GymEnv], settings: Env) -> None:
+        self._new_host, self._make, self._settings = host, make, settings
+        self._host: Transport | None = None
+        self._closing = threading.Lock()
+        self._slowest_step = 0.0  # In seconds.
+        self.steps = 0  # Every call of the env's `step`, whatever came of it.
+        self._foreseen: tuple[int, Any] | None = None
+        self.stands_at: object = None  # Whoever means to go on from here leaves a mark.
+        self.abandoned_at = math.inf  # When its work was called off, as by another env's failure.
+
+    def describe(self) -> structure.Spaces:
+        self._opened()
+        observation, action = map(structure.from_json, self._description["spaces"])
+        facts = (self._description[name] for name in ("time_limit", "has_goals"))
+        return structure.Spaces(observation, action, *facts)
+
+    @property
+    def identity(self) -> object:
+        """Tells envs apart, once they have been described."""
+        return self._description["identity"]
+
+    @property
+    def code(self) -> list[str]:
+        """The user's files that define the env, once it has been described."""
+        return list(self._description["code"])
+
+    def foresee(self, seed: int) -> Any:
+        """The next reset ahead of its time, so that a look at it costs the env nothing."""
+        self._foreseen = seed, self.reset(seed=seed)
+        return self._foreseen[1]
+
+    def reset(self, *, seed: int) -> Any:
+        foreseen, self._foreseen, self.stands_at = self._foreseen, None, None
+        if foreseen and foreseen[0] == seed:
+            return foreseen[1]
+        return self._ask(self._opened(), "reset", seed, self._settings.step_seconds)
+
+    def step(self, action: Any) -> Any:
+        self.stands_at = None
+        host, began = self._opened(), time.monotonic()
+        self.steps += 1
+        result = self._ask(host, "step", action, self._settings.step_seconds)
+        self._slowest_step = max(self._slowest_step, time.monotonic() - began)
+        return result
+
+    def judge(self, achieved: Any, desired: Any) -> Any:
+        return self._ask(self._opened(), "judge", (achieved, desired))
+
+    def render(self) -> Any:
+        return self._ask(self._opened(), "render", None)
+
+    def close(self) -> None:
+        """Whichever thread calls it, it returns once the env is closed."""
+        with self._closing, stop.shielding(self._settings.grace_seconds):
+            host, self._host, self._foreseen, self.stands_at = self._host, None, None, None
+            try:
+                if host:
+                    host.close()
+            except Error as error:
+                log.warning("closing the env failed: %s", error)
+
+    def _opened(self) -> Transport:
+        if self._host is None:
+            self._host = self._new_host()
+            try:
+                self._description = self._ask(self._host, "make", self._make)
+            except BaseException:
+                self.close()
+                raise
+        return self._host
+
+    def _ask(self, host: Transport, method: str, argument: Any, limit: float | None = None) -> Any:
+        began, patience = time.monotonic(), self._patience(method)
+        with stop.granting(patience):
+            host.send(method, argument)
+            while not host.ready(WATCH_SECONDS):
+                given_up = min(stop.requested_at, self.abandoned_at) + patience
+                if stop.hurried or time.monotonic() > given_up:
+                    log.warning("the env's %s did not return in time for the stop", method)
+                    raise Interrupted
+                if limit and time.monotonic() > began + limit:
+                    raise EnvError(f"its {method} took longer than Env.step_seconds = {limit:g}")
+            return host.receive()
+
+    def _patience(self, method: str) -> float:
+        """An env that is only half made cannot be closed, and a slow step is no hung one."""
+        usual = max(self._settings.patience, 2 * self._slowest_step)
+        return min(math.inf if method == "make" else usual, self._settings.grace_seconds)

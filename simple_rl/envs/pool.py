@@ -1,0 +1,212 @@
+"""Runs jobs on copies of the real env, and does them again where a copy was lost."""
+
+import functools
+import logging
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from typing import Any, TypeVar
+
+from simple_rl.core.errors import UsageError
+from simple_rl.core.signals import stop
+from simple_rl.envs import making
+from simple_rl.envs.client import EnvClient
+from simple_rl.envs.making import Env, EnvError, Factory
+from simple_rl.envs.transport import Transport, InProcess, Lost, NoRoom, Worker
+
+log = logging.getLogger(__name__)
+MOST_LOSSES = 3  # Of a repeatable env's process, in a row. Each is made good unasked.
+
+Result = TypeVar("Result")
+# Called again after a failure, it goes on from what it had finished. It yields None for progress
+# that a failure would undo.
+Job = Callable[[EnvClient], Iterator[Result]]
+
+
+class EnvPool:
+    """Hosts only step envs. Actions are chosen here, so their number and place change no result."""
+
+    def __init__(
+        self, settings: Env, factory: Factory | None = None, ray: str | None = None
+    ) -> None:
+        self.settings, self._stack = settings, ExitStack()
+        self._host: Callable[[], Transport] = functools.partial(Worker, settings)
+        self._room, self.remote, self._here = math.inf, bool(ray), False
+        self.instances: list[EnvClient] = []
+        self._made: list[EnvClient] = []  # Also those that were dropped, and the spare.
+        if factory is None:
+            making.check_named(settings, registered=False)
+        if settings.in_process and (ray or settings.step_seconds):
+            raise UsageError("Env.in_process cannot go with --ray or Env.step_seconds")
+        try:
+            stop.closers.append(self._close_envs)
+            self._stack.callback(stop.closers.remove, self._close_envs)
+            there = self._join(ray) if ray else settings
+            self._make = making.maker(there, factory)
+            stays = making.is_callers(settings, factory)
+            self._here = settings.in_process or (stays and not (ray or settings.step_seconds))
+            first = self._instance()
+            self.instances = [first]
+            self.spaces = first.describe()
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self, address: str) -> Env:
+        from simple_rl.envs.ray_cluster import Cluster
+
+        cluster = self._stack.enter_context(closing(Cluster(address, self.settings)))
+        self._host = functools.partial(cluster.host, self.settings)
+        self._room = cluster.room(self.settings.resources or {})
+        return cluster.settings_there(self.settings)
+
+    def _instance(self) -> EnvClient:
+        self._made.append(
+            EnvClient(InProcess if self._here else self._host, self._make, self.settings)
+        )
+        return self._made[-1]
+
+    @property
+    def steps(self) -> int:
+        return sum(instance.steps for instance in self._made)
+
+    @functools.cached_property
+    def spare(self) -> EnvClient | None:
+        """A further copy, if there can be one, so that the others may stay where they stand."""
+        if not self.settings.repeatable or self.settings.in_process:
+            return None
+        if len(self.instances) >= self._room:
+            return None
+        spare = self._instance()
+        try:
+            spare.describe()
+        except EnvError as error:
+            log.info("no further copy of the env could be made: %s", error)
+            return None
+        if self._here and spare.identity == self.instances[0].identity:
+            self._made.remove(spare)  # The factory gave the same env again, so it stays open.
+            return None
+        return spare
+
+    def widen(self, count: int) -> None:
+        """To so many copies, as far as there is room for them."""
+        count = 1 if self.settings.in_process else int(min(count, self._room))
+        if count > 1 and self._here:
+            self._here = False
+            self.instances.pop().close()
+        while len(self.instances) < count:
+            self.instances.append(self._instance())
+
+    def run(
+        self, jobs: Sequence[Job[Result]], on: EnvClient | None = None
+    ) -> Generator[Result, None, None]:
+        """What the jobs yield, as it comes. Each instance begins with the job of its own number."""
+        waiting = deque(jobs)
+        while waiting and len(self.instances) > 1 and not on:
+            yield from self._side_by_side(waiting)
+        for job in waiting:
+            yield from self.persisting(job, on or self.instances[0])
+
+    def persisting(self, job: Job[Result], env: EnvClient) -> Iterator[Result]:
+        """The job, on an env that is made anew after each failure that may be retried."""
+        failures, retries = 0, self.settings.retries
+        while True:
+            try:
+                for result in job(env):
+                    failures *= result is None
+                    yield result
+                return
+            except EnvError as error:
+                failures += 1
+                unasked = isinstance(error, Lost) and self.settings.repeatable
+                if failures > max(retries, MOST_LOSSES * unasked):
+                    raise
+                log.warning("%s\nMaking the env anew, for retry %d", error, failures)
+                env.close()
+
+    def _side_by_side(self, waiting: deque[Job[Result]]) -> Iterator[Result]:
+        """A copy that finds no room any more puts its job back, and is dropped."""
+        results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def work(env: EnvClient, job: Job[Result] | None) -> None:
+            try:
+                while job:
+                    for result in self.persisting(job, env):
+                        results.put(result)
+                        if env.abandoned_at < math.inf:
+                            return
+                    job = _take(waiting)
+                results.put(_FINISHED)
+            except NoRoom as error:
+                assert job is not None
+                waiting.append(job)
+                self.instances.remove(env)
+                results.put(_FINISHED if self.instances else error)
+            except BaseException as error:
+                results.put(error)
+
+        envs = self.instances[: len(waiting)]
+        pairs = [(env, waiting.popleft()) for env in envs]
+        threads = [threading.Thread(target=work, args=pair, daemon=True) for pair in pairs]
+        for thread in threads:
+            thread.start()
+        try:
+            for _ in threads:
+                while (result := results.get()) is not _FINISHED:
+                    if isinstance(result, BaseException):
+                        raise result
+                    yield result
+        except BaseException:
+            for env in envs:
+                env.abandoned_at = time.monotonic()
+            raise
+        finally:
+            for thread in threads:
+                thread.join()
+
+    def close(self) -> None:
+        with self._stack:
+            self._close_envs()
+
+    def _close_envs(self) -> None:
+        with ThreadPoolExecutor(max(len(self._made), 1)) as threads:
+            for instance in self._made:
+                if self._here:  # In this thread, which may be the one that made it.
+                    instance.close()
+                else:
+                    threads.submit(instance.close)
+
+
+class PoolCache:
+    """Keeps the env that was opened last, so that one made to see its spaces is not made twice."""
+
+    def __init__(self, factory: Factory | None = None, ray: str | None = None) -> None:
+        self.factory, self._ray = factory, ray
+        self._envs: EnvPool | None = None
+
+    def __call__(self, settings: Env) -> EnvPool:
+        if self._envs is None or repr(self._envs.settings) != repr(
+            settings
+        ):  # Arrays have no plain ==.
+            self.close()
+            self._envs = EnvPool(settings, self.factory, self._ray)
+        return self._envs
+
+    def close(self) -> None:
+        envs, self._envs = self._envs, None
+        if envs:
+            envs.close()
+
+
+_FINISHED = object()
+
+
+def _take(waiting: deque[Job[Result]]) -> Job[Result] | None:
+    with suppress(IndexError):
+        return waiting.popleft()
+    return None

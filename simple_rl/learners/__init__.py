@@ -1,1 +1,0 @@
-"""What trains a policy. Each learner's losses are in its own file."""

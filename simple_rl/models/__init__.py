@@ -1,0 +1,1 @@
+"""World models, and the simulator that any of them can drive."""

@@ -1,0 +1,1 @@
+"""Network layers, for both models and policies."""

@@ -1,1 +1,0 @@
-"""Building blocks for both world models and policies."""

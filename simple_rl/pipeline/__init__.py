@@ -1,1 +1,0 @@
-"""The epoch driver and its modes."""

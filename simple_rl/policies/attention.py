@@ -1,0 +1,104 @@
+"""Finds the thing that the actions move, and shows the frame as seen from there.
+
+What matters is mostly where things are beside oneself. Seen so, a lesson from one corner of the
+frame holds in all the others. The thing is found with no reward: it lies in the cell from which the
+last action can best be told.
+"""
+
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.typing import NDArray
+
+from simple_rl.nets import layers
+from simple_rl.nets.convolutions import Grid
+from simple_rl.nets.layers import MLP, Linear, parameter
+from simple_rl.spaces.layouts import Layout
+
+# The distances, in cells, at which the view's bands begin. Far things are seen coarsely.
+BANDS = 1, 2, 3, 5
+SIDE = 2 * len(BANDS) + 1
+# Of each band. A wide one sums many cells, and would drown what is near.
+WEIGHTS = np.array([0.3, 0.55, 1, 1, 1, 1, 1, 0.55, 0.3], np.float32)
+FINDER_WIDTH = 8
+DOUBT = 0.01
+HASTE = 4.0  # A factor on logits, so that they keep up with layers that have many more weights.
+
+Cells = Float[Array, "batch rows columns"]
+
+
+class Attention(eqx.Module):
+    finder: MLP
+    salience: Linear
+    places: Float[Array, "rows columns"]
+    teller: Linear
+    layout: Layout = eqx.field(static=True)
+
+    @classmethod
+    def create(
+        cls,
+        generator: np.random.Generator,
+        cells: tuple[int, int],
+        pixels: int,
+        channels: int,
+        actions: Layout,
+    ) -> Self:
+        return cls(
+            finder=MLP.create(generator, [pixels, FINDER_WIDTH], jax.nn.relu),
+            salience=Linear.create(generator, FINDER_WIDTH, 1, gain=0.01),
+            places=parameter(np.zeros(cells)),
+            teller=Linear.create(generator, channels, actions.features, gain=0.1),
+            layout=actions,
+        )
+
+    @property
+    def width(self) -> int:
+        """Of the view."""
+        return SIDE**2 * len(self.teller.weight) + sum(self.places.shape)
+
+    def chances(self, latest: Grid) -> Cells:
+        """That the thing is in each cell. From one frame alone: shown the motion too, it would
+        point at an empty cell to say that nothing moved.
+        """
+        logits = HASTE * (self.salience(self.finder(latest))[..., 0] + self.places)
+        return jax.nn.softmax(logits, axis=(1, 2))
+
+    def view(self, grid: Grid, chances: Cells) -> Float[Array, "batch width"]:
+        """The grid's features by their place beside the thing, and then its own row and column."""
+        sharp = jax.lax.stop_gradient(chances) ** 2  # Doubt is for learning, and would blur it.
+        rows, columns = (sharp.sum(axis) / sharp.sum((1, 2))[:, None] for axis in (2, 1))
+        down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in (rows, columns))
+        around = jnp.einsum("bxc,bycf->bxyf", across, jnp.einsum("byr,brcf->bycf", down, grid))
+        return jnp.concatenate([jax.lax.collapse(around, 1), rows, columns], axis=-1)
+
+    def nll(
+        self, grid: Grid, chances: Cells, change: Grid, action: Float[Array, "batch action"]
+    ) -> Float[Array, " batch"]:
+        """At the last action, as told from where the thing is thought to be.
+
+        Half of the looks go to whatever changed, and that keeps a little chance too, or the first
+        guess would be the only one ever tried.
+        """
+        # The cells come last: a softmax along a short last axis would cost more than all the rest.
+        told = HASTE * jnp.moveaxis(self.teller(grid), -1, 0)
+        taken = layers.features(self.layout, action).T[..., None, None]
+        cuts = np.cumsum([self.layout.reals, *self.layout.classes])[:-1]
+        (guess, reals), *entries = zip(jnp.split(told, cuts), jnp.split(taken, cuts), strict=True)
+        fits = -((guess - reals) ** 2).sum(0)
+        for logits, chosen in entries:  # Before an episode's first action, none is chosen.
+            fits += (chosen * logits).sum(0) - chosen.sum(0) * jax.nn.logsumexp(logits, 0)
+        stir = jnp.abs(change).sum(-1) + 1e-3
+        stir /= stir.sum((1, 2), keepdims=True)
+        neglect = -(stir * jnp.log(chances + 1e-30)).sum((1, 2))
+        return DOUBT * neglect - jax.nn.logsumexp(jnp.log((chances + stir) / 2) + fits, (1, 2))
+
+
+def _bands(cells: int) -> NDArray[np.float32]:
+    """[centre, band, cell]: the band's weight, where a cell lies in it around that centre."""
+    offsets = np.arange(cells) - np.arange(cells)[:, None]
+    band = np.sign(offsets) * np.searchsorted(BANDS, np.abs(offsets), "right") + len(BANDS)
+    return np.asarray(WEIGHTS[:, None] * (band[:, None] == np.arange(SIDE)[:, None]), np.float32)

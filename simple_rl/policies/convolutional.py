@@ -1,0 +1,166 @@
+"""A convolutional policy over a stack of frames."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from simple_rl.config.ranges import Depth, Positive, Range, Width
+from simple_rl.data.batches import History
+from simple_rl.data.replay import Statistics
+from simple_rl.nets import frames, layers
+from simple_rl.nets.convolutions import Convolution, Grid, to_patches
+from simple_rl.nets.frames import Background
+from simple_rl.nets.layers import MLP
+from simple_rl.policies.attention import Attention
+from simple_rl.policies.mlp import MLPTorso
+from simple_rl.policies.policy import ActorCriticSettings, Torso
+from simple_rl.policies.values import BucketHead, ValueHead
+from simple_rl.spaces.layouts import Layouts, frame_of, vector_of
+
+STILLNESS = 0.5
+
+# The channels, size and stride of each layer, over the grid of patches.
+Convolutions = tuple[tuple[Width, Depth, Depth], ...]
+
+
+@dataclass(frozen=True)
+class ConvolutionalPolicy(ActorCriticSettings):
+    reads_images = reads_mixed = True
+    frames: Depth = 2
+    patch: Depth | None = None
+    convolutions: Convolutions = ((16, 3, 1),)
+    width: Width = 128
+    torsos: Literal[1, 2] = 1
+    buckets: Annotated[int, Range(2, 16_384)] | None = None  # For a distribution of values.
+    bucket_width: Positive = 0.04
+    threshold: Annotated[float, Range(0, 0.99)] = 0.0  # Advantages ignore this much of its low end.
+    half_precision: bool = False
+
+    def __post_init__(self) -> None:
+        if self.threshold and not self.buckets:
+            raise ValueError("a threshold needs buckets")
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        convolutions: Any = tuple(map(tuple, record["convolutions"]))
+        return cls(**record | {"convolutions": convolutions})
+
+    def value_head(self) -> ValueHead | BucketHead:
+        if self.buckets is None:
+            return super().value_head()
+        return BucketHead.create(self.width, self.buckets, self.bucket_width, self.threshold)
+
+    def torso(self, layouts: Layouts, generator: np.random.Generator) -> Torso:
+        sizes = self.frames, self.patch, self.convolutions, self.width, self.half_precision
+        torso = ConvolutionalTorso.create(generator, layouts, *sizes)
+        if not layouts.observation.mixed:
+            return torso
+        sensors = MLPTorso.create(generator, layouts.flat, self.frames, [self.width])
+        joint = MLP.create(generator, [2 * self.width, self.width], layers.normalized_relu)
+        return MixedTorso(torso, sensors, joint)
+
+
+class ConvolutionalTorso(Torso):
+    background: Background
+    convolutions: tuple[Convolution, ...]
+    dense: MLP
+    side: int = eqx.field(static=True)
+    half_precision: bool = eqx.field(static=True)
+    focus: Attention | None = None
+
+    @classmethod
+    def create(
+        cls,
+        generator: np.random.Generator,
+        layouts: Layouts,
+        count: int,
+        patch: int | None,
+        convolutions: Convolutions,
+        width: int,
+        half_precision: bool = False,
+        focused: bool = False,
+    ) -> Self:
+        shape = layouts.observation.frame
+        assert shape is not None
+        side = frames.patch_side(shape, patch)
+        (rows, columns), channels = frames.cells(shape, side), count * side**2 * shape.channels
+        stack = []
+        for outputs, size, stride in convolutions:
+            stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
+            rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
+        focus, inputs = None, rows * columns * channels
+        if focused:
+            pixels = _cell_side(side, stack) ** 2 * shape.channels
+            focus = Attention.create(generator, (rows, columns), pixels, channels, layouts.action)
+            inputs = focus.width
+        dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
+        return cls(Background.blank(shape), tuple(stack), dense, side, half_precision, focus)
+
+    def __call__(self, history: History) -> Float[Array, "batch width"]:
+        return self.studied(history)[0]
+
+    def studied(
+        self, history: History
+    ) -> tuple[Float[Array, "batch width"], Float[Array, " batch"]]:
+        """Its features, and the loss that trains its focus."""
+        stack = frame_of(history.observations)
+        grid, nll = self._grid(stack), jnp.zeros(len(stack))
+        seen = jax.lax.collapse(grid, 1)
+        if self.focus:
+            side = _cell_side(self.side, self.convolutions)
+            before, latest = (to_patches(self.background(stack[:, n]), side) for n in (-2, -1))
+            chances = self.focus.chances(latest)
+            seen = self.focus.view(grid, chances)
+            nll = self.focus.nll(grid, chances, latest - before, history.actions[:, -1])
+        return self.dense(seen).astype(jnp.float32), nll
+
+    def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:
+        x = self.background.stacked(stack, self.side)
+        x = _as_motion(x, stack.shape[1]) if self.focus else x
+        x = x.astype(jnp.bfloat16) if self.half_precision else x
+        for convolution in self.convolutions:
+            x = jax.nn.relu(convolution(x))
+        return x
+
+    def adapted(self, statistics: Statistics, trained: bool) -> Self:
+        return (
+            self if trained else dataclasses.replace(self, background=Background.of(statistics.frames))
+        )
+
+
+def _as_motion(stacked: Grid, count: int) -> Grid:
+    """The changes between frames, and then the latest, fainter. What stands still, such as a score
+    or a wall, tells one moment from another, and so lets a network learn its steps by heart.
+    """
+    size = stacked.shape[-1] // count
+    changes = stacked[..., size:] - stacked[..., :-size]
+    return jnp.concatenate([changes, STILLNESS * stacked[..., -size:]], axis=-1)
+
+
+def _cell_side(patch: int, convolutions: Sequence[Convolution]) -> int:
+    """In pixels, of a cell of the last layer."""
+    return patch * math.prod(each.stride for each in convolutions)
+
+
+class MixedTorso(Torso):
+    """Each kind of part is first brought to the same width, or the pixels would drown the rest."""
+
+    cameras: ConvolutionalTorso
+    sensors: MLPTorso
+    joint: MLP
+
+    def __call__(self, history: History) -> Float[Array, "batch width"]:
+        both = self.cameras(history), self.sensors(history.part(vector_of))
+        return self.joint(jnp.concatenate(both, axis=-1))
+
+    def adapted(self, statistics: Statistics, trained: bool) -> Self:
+        cameras = self.cameras.adapted(statistics, trained)
+        return type(self)(cameras, self.sensors.adapted(statistics, trained), self.joint)

@@ -1,1 +1,0 @@
-"""The running process: its errors and exit codes, signals, progress and seeds."""

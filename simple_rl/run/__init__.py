@@ -1,0 +1,1 @@
+"""A training run: its settings, its collector and learner, and the schedule over the two."""

@@ -1,0 +1,100 @@
+"""Settings that are each in range, but cannot work together."""
+
+import logging
+
+from simple_rl.agents.algorithm import Learner
+from simple_rl.agents.awr import AWR
+from simple_rl.agents.backprop import Backprop
+from simple_rl.agents.dqn import DQN
+from simple_rl.agents.sac import SAC
+from simple_rl.core.errors import UsageError
+from simple_rl.models.model import members_of
+from simple_rl.policies.controller import Controller
+from simple_rl.policies.squashed import SquashedPolicy
+from simple_rl.run.settings import SimPLe
+
+log = logging.getLogger(__name__)
+
+
+def check(settings: SimPLe) -> None:
+    has_data, trainer = bool(settings.initial_episodes or settings.log.files), settings.trainer
+    with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
+    wanting = [name for name in with_model if getattr(settings, name)]
+    members, parts = members_of(settings.model), trainer.optimizer.micro_batches
+    readers = [each for each in (settings.model, settings.policy) if each]
+    misfits = [type(x).__name__ for x in readers if x.reads_images != bool(settings.images)]
+    learns_offline = settings.model or settings.off_policy
+    soft = isinstance(settings.learner, SAC), isinstance(settings.policy, SquashedPolicy)
+    built_in = isinstance(settings.learner, SAC | AWR | Backprop | Learner)
+    analytic = isinstance(settings.learner, Backprop), isinstance(settings.policy, Controller)
+    limits = settings.limits
+    table = settings.log
+    problems = {
+        "Log has columns but no file: give --log, or set Log.files": table.columns
+        and not table.files,
+        "a log has no env to step or to evaluate in: start from the preset log": (
+            table.files and (not settings.offline or settings.eval.episodes)
+        ),
+        "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
+        "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
+        "and from base for other learners and policies": built_in and soft[0] != soft[1],
+        "Backprop and Controller work only with each other, and with a model: bind both "
+        "SimPLe.learner and SimPLe.policy": (built_in and analytic[0] != analytic[1])
+        or (analytic[0] and not settings.dreams_in(0)),
+        "DQN takes one Discrete action, which has no rate: Limits.rate is for Box actions": (
+            limits.rate and isinstance(settings.learner, DQN)
+        ),
+        "Cloning only imitates, so it cannot learn to keep Limits.observations": (
+            limits.observations and settings.offline and not learns_offline
+        ),
+        "Limits are for a policy, and this run trains none: give Log.track, Log.reward or "
+        "SimPLe.reward_fn": (limits.rate or limits.observations)
+        and table.files
+        and not settings.trains_policy,
+        "Cloning.steps needs a policy such as MLPPolicy; start from the preset base": (
+            (soft[1] or analytic[1]) and settings.cloning.steps
+        ),
+        "SimPLe.continue_episodes, noise_hold and relabel are for learners that do not need the "
+        "policy's own latest steps": settings.on_policy_in(0)
+        and (settings.continue_episodes or settings.noise_hold > 1 or settings.relabel),
+        f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
+        "start from the preset images for images, and from base for vectors": misfits,
+        "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (
+            settings.offline and not settings.cloning.steps and not (has_data and learns_offline)
+        ),
+        "SimPLe.real_streams is larger than SimPLe.real_steps_per_epoch": (
+            0 < settings.real_steps_per_epoch < settings.real_streams
+        ),
+        f"learning from real steps needs SimPLe.temperature = 1, not {settings.temperature}": (
+            settings.on_policy_in(0) and settings.temperature != 1
+        ),
+        "Cloning.steps and SimPLe.initial_share need SimPLe.initial_episodes": (
+            not has_data and (settings.cloning.steps or settings.initial_share is not None)
+        ),
+        f"SimPLe.{', '.join(wanting)} needs a SimPLe.model": wanting and settings.model is None,
+        f"each batch, and equally each micro-batch, must serve all {members} ensemble members": (
+            trainer.batch_size < members or (parts > 1 and trainer.batch_size % (parts * members))
+        ),
+        "SimPLe.policy_from_model would overwrite what cloning or model-free epochs taught": (
+            settings.policy_from_model and (settings.cloning.steps or settings.model_free_epochs)
+        ),
+        "SimPLe.final_epoch_decay acts on dreamed iterations, and the last epoch has none": (
+            settings.final_epoch_decay and not settings.dreams_in(settings.n_epochs - 1)
+        ),
+        "this learner does not sample, so SimPLe.temperature would have no effect": (
+            settings.temperature != 1 and not settings.learner.sampling.temperature
+        ),
+    }
+    for problem, present in problems.items():
+        if present:
+            raise UsageError(problem)
+    if settings.model and members == 1 and settings.offline:
+        log.warning("dreams go unpenalised unless the model reports its disagreement")
+    no_baseline = isinstance(settings.learner, DQN | AWR) or not getattr(
+        settings.learner, "baseline", True
+    )
+    if getattr(settings.policy, "threshold", 0) and no_baseline:
+        log.warning(
+            "ConvolutionalPolicy.threshold has no effect: it acts on the advantages of PPO, and of "
+            "REINFORCE with a baseline"
+        )

@@ -1,0 +1,183 @@
+"""The one owner of a run's files. Nothing else writes in its directory."""
+
+import dataclasses
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from simple_rl.core.errors import DamageError, Error, Refused
+from simple_rl.core.signals import stop
+from simple_rl.data.episodes import INITIAL, EpisodeStore
+from simple_rl.policies.range_check import DataRange
+from simple_rl.policies.saved import Period, policy_bytes, portable, with_verdict
+from simple_rl.run.settings import Resolved
+from simple_rl.run.state import POLICY_WEIGHTS, State
+from simple_rl.spaces.codec import Codecs
+from simple_rl.storage import archive, files, metrics, trees
+from simple_rl.storage.archive import Archive, Arrays
+from simple_rl.storage.checkpoints import Checkpoint, check_finite
+from simple_rl.storage.counters import Counters
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.fingerprints import Fingerprints
+from simple_rl.storage.journal import Journal
+from simple_rl.storage.manifest import Manifest
+from simple_rl.storage.restarter import RECORD, ModeLog
+from simple_rl.storage.shards import Shard
+
+log = logging.getLogger(__name__)
+
+
+class RunFiles:
+    """Making one reads and checks the whole run, and changes nothing."""
+
+    def __init__(self, directory: RunDirectory, resolved: Resolved) -> None:
+        self.directory, self._resolved = directory, resolved
+        self._saved_at = time.monotonic()
+        self._ranges: dict[tuple[int, int], DataRange] = {}  # By epoch, and its number of steps.
+        self.journal = Journal(directory.checkpoints, directory.metrics, self._read_logs)
+        self._modes = None  # The Restarter's record, unless it is damaged.
+        with suppress(DamageError):
+            self._modes = ModeLog.read(directory.checkpoints)
+        if self.journal.saved is None:
+            if not self._modes or self._modes.beginnings or files.size_of(directory.metrics):
+                raise DamageError(f"the checkpoints are gone from {directory.checkpoints}")
+            self._read_logs(Checkpoint(0, {}, {}))
+
+    @property
+    def finished(self) -> bool:
+        return self.counters.epoch >= self._resolved.settings.n_epochs
+
+    @contextmanager
+    def writing(
+        self,
+        codecs: Codecs,
+        time_limit: int | None,
+        facts: dict[str, Any] | None,
+        inputs: dict[str, Fingerprints],
+    ) -> Iterator[None]:
+        """Drops what no checkpoint vouches for, and records the settings and any failure."""
+        directory, resolved, self._codecs = self.directory, self._resolved, codecs
+        self._period = Period.of_log(facts)
+        with directory.signed():
+            folders, n_epochs = list(map(str, resolved.folders)), resolved.settings.n_epochs
+            manifest = Manifest(
+                resolved.text, n_epochs, folders, codecs.to_json(), time_limit, facts, inputs
+            )
+            manifest.write(directory)
+            directory.tidy()
+            board, began = None, directory.manifest.stat().st_mtime
+            if resolved.settings.saving.tensorboard:
+                board = metrics.RunBoard(directory.board, began)
+            self.journal.rewind(board)
+            files.cut(self._evaluations.path, self._evaluations.size)
+            self.episodes.drop_tails(salvage=not resolved.settings.env.repeatable)
+            self._mend_modes()
+            self._mend_best_policy()
+            if self.journal.saved and self.finished:
+                self._export(self.journal.saved.arrays)
+            try:
+                yield
+            except Refused:
+                raise
+            except Exception as error:
+                with suppress(Error):
+                    files.write_atomically(directory.failure, f"{error}\n".encode())
+                raise
+
+    def _mend_modes(self) -> None:
+        """The checkpoint has the counts too."""
+        counts, folder = self.counters.local_steps, self.directory.checkpoints
+        if not self._modes or self._modes.local_steps(self.journal.step) != Counter(counts):
+            log.warning("%s is damaged or missing, and is written again", folder / RECORD)
+            ModeLog(earlier=dict(counts)).write(folder)
+
+    def _mend_best_policy(self) -> None:
+        path, counters = self.directory.best_policy, self.counters
+        if counters.best_return is None:
+            return
+        with suppress(Error, FileNotFoundError):
+            archive.unpack("policy", path.read_bytes(), path)
+            return
+        if self.journal.saved and self.finished and counters.eval_return == counters.best_return:
+            log.warning("%s is damaged or missing, and is written again", path)
+            self._export(self.journal.saved.arrays, best=True)
+        else:
+            log.warning("%s is damaged or missing; the next evaluation will replace it", path)
+            counters.best_return = None
+
+    @property
+    def due(self) -> bool:
+        waited = time.monotonic() - self._saved_at
+        return stop.requested or waited >= self._resolved.settings.saving.seconds
+
+    @property
+    def scores(self) -> list[metrics.Row]:
+        """Those since the env or the way of evaluating last changed."""
+        return self._scores[self.counters.scores_from :]
+
+    @property
+    def scored_steps(self) -> int:
+        return sum(score["length"] for score in self._scores)
+
+    def forget_scores(self) -> None:
+        counters = self.counters
+        counters.scores_from = len(self._scores)
+        counters.best_return = counters.eval_return = None
+
+    def drop_verdicts(self) -> None:
+        for path in (self.directory.policy, self.directory.best_policy):
+            with suppress(DamageError, FileNotFoundError):
+                files.write_if_changed(path, with_verdict(path, None))
+
+    def add_score(self, score: metrics.Row) -> None:
+        """Of one evaluation episode, which is then never taken again."""
+        self._evaluations.append(Archive({}, score))
+        self._scores.append(score)
+
+    def save(self, state: State, row: metrics.Row | None = None) -> None:
+        """The checkpoint comes last: until it lands, a resumed run does the rest again."""
+        if row:
+            self.journal.add_row(row)
+        committed = {
+            "episode_sizes": self.episodes.sync(),
+            "evaluations_size": self._evaluations.sync(),
+        }
+        step = sum(self.counters.local_steps.values())
+        self.journal.save(step, state, dataclasses.asdict(self.counters) | committed)
+        self._saved_at, stop.unsaved_work = time.monotonic(), False
+
+    def export(self, state: State, best: bool = False) -> None:
+        self._export(trees.to_arrays(state), best)
+
+    def _export(self, arrays: Arrays, best: bool = False) -> None:
+        settings, directory = self._resolved.settings, self.directory
+        if not settings.trains_policy:
+            return
+        check_finite(arrays)
+        weights, env = trees.under(POLICY_WEIGHTS, arrays), portable(settings.env)
+        facts = self._codecs, settings.eval.temperature, env, bool(settings.log.files)
+        content = policy_bytes(weights, settings.policy, *facts, self._data_range(), self._period)
+        path = directory.best_policy if best else directory.policy
+        with suppress(Error, FileNotFoundError):
+            if with_verdict(path, None) == content:  # The same policy keeps its verdict.
+                return
+        files.write_atomically(path, content)
+
+    def _data_range(self) -> DataRange:
+        """Of the real steps up to this epoch. Each epoch's are read once."""
+        codec, from_log = self._codecs.observation, bool(self._resolved.settings.log.files)
+        keys = [(x, self.episodes.steps(x)) for x in range(INITIAL, self.counters.epoch + 1)]
+        for epoch, steps in {*keys} - {*self._ranges}:
+            records = (record.arrays for record in self.episodes.records(epoch))
+            self._ranges[epoch, steps] = DataRange.of(codec, records, from_log)
+        return DataRange.union(self._ranges[key] for key in keys)
+
+    def _read_logs(self, checkpoint: Checkpoint) -> None:
+        directory, counters = self.directory, Counters(**checkpoint.notes)
+        self.counters = counters
+        self.episodes = EpisodeStore(directory.episodes, counters.episode_sizes)
+        self._evaluations = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
+        self._scores = [record.notes for _, record in self._evaluations.scan()]

@@ -1,0 +1,198 @@
+"""The loop's settings, and their making from gin. `configs/base.gin` explains each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import optax
+
+from simple_rl.agents.algorithm import Algorithm
+from simple_rl.agents.awr import AWR
+from simple_rl.agents.backprop import Backprop
+from simple_rl.agents.cloning import Cloning
+from simple_rl.agents.dqn import DQN
+from simple_rl.agents.ppo import PPO
+from simple_rl.agents.reinforce import REINFORCE
+from simple_rl.agents.sac import SAC
+from simple_rl.config.binding import Builder, part
+from simple_rl.config.parsing import Config, Reference
+from simple_rl.config.ranges import Count, Depth, Positive, Range, Share, Size, Weight
+from simple_rl.data.replay import HeldOut
+from simple_rl.envs.making import Env
+from simple_rl.logs.sequences import Tracking
+from simple_rl.logs.settings import Log
+from simple_rl.models.branching import Branching
+from simple_rl.models.ensemble import Ensemble
+from simple_rl.models.model import ModelSettings
+from simple_rl.models.recurrent import Recurrent
+from simple_rl.models.serialized import Serialized
+from simple_rl.models.video import Video
+from simple_rl.nets.transformer import Transformer
+from simple_rl.policies.architectures import ARCHITECTURES, MLPPolicy
+from simple_rl.policies.distributions import Sampling
+from simple_rl.policies.policy import PolicySettings
+from simple_rl.spaces.images import Images
+from simple_rl.spaces.limits import Limits
+from simple_rl.trainer.optimizers import muon
+from simple_rl.trainer.tasks import Optimizer
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """How the world model is trained."""
+
+    optimizer: Optimizer = part("Optimizer", Optimizer())
+    batch_size: Size = 320
+    first_steps: Count = 1000
+    steps: Count = 600
+    steps_per_real_step: Positive | None = None  # In place of `steps`, unless offline.
+    later_rate: Positive = 1.0
+    final_rate: Share = 0.05
+    held_out: HeldOut = part("HeldOut", HeldOut())
+    held_out_batches: Size = 4
+    # Steps between looks at the held-out error, which then decides when an epoch's training stops.
+    check_every: Size | None = None
+    patience: Size = 5
+
+
+@dataclass(frozen=True)
+class Dreams:
+    count: Size = 80
+    horizon: Size = 48
+    iterations: Count = 40
+    multipliers: tuple[Weight, ...] = ()
+    final_rate: Share = 0.2
+    from_beginnings: Share = 0.0
+    penalty: Weight = 0.5
+    curiosity: Weight = 2.0
+
+
+@dataclass(frozen=True)
+class Eval:
+    episodes: Count | None = None  # None: as many as the budget allows.
+    every: Size | None = None
+    max_steps: Size = 10_000
+    temperature: Weight = 0.0
+    other_temperatures: tuple[Weight, ...] = ()
+    random_episodes: Count = 0  # After the last epoch, to compare the policy with.
+
+
+@dataclass(frozen=True)
+class Saving:
+    seconds: Weight = 60.0
+    tensorboard: bool = True
+    histograms: bool = False
+
+
+@dataclass(frozen=True)
+class SimPLe:
+    seed: Annotated[int, Range(0)] = 0
+    n_epochs: Annotated[int, Range(1, 1_000_000)] = 10
+    real_steps_per_epoch: Count = 1000
+    steps: Size | None = None  # The budget of real steps, which then decides `n_epochs`.
+    taper: Size | None = None  # Past so many real steps, each new one gets fewer updates.
+    continue_episodes: bool = False
+    real_streams: Depth = 1
+    real_workers: Depth | None = None
+    temperature: Weight = 1.0
+    longest_hold: Depth = 32
+    noise_hold: Depth = 1
+    fruitless_steps: Count | None = None
+    relabel: Annotated[int, Range(0, 64)] = 0
+    initial_episodes: str | None = None
+    initial_share: Share | None = None
+    initial_model: str | None = None
+    recency: Annotated[float, Range(0, 100)] = 0.0
+    reward_clip: Positive | None = None
+    reward_fn: Callable[..., Any] | None = None
+    done_fn: Callable[..., Any] | None = None
+    model_free_epochs: Count = 0
+    learn_from_real_steps: bool = False
+    final_epoch_decay: bool = False
+    policy_from_model: bool = False
+    share_trunk: bool = False
+    recording: str | None = None  # Set by `collect`: who chose the actions.
+    model: ModelSettings | None = part("Ensemble", Ensemble())
+    policy: PolicySettings = part("MLPPolicy", MLPPolicy())
+    learner: Algorithm = part("PPO", PPO())
+    env: Env = part("Env", Env())
+    log: Log = part("Log", Log())
+    limits: Limits = part("Limits", Limits())
+    images: Images | None = None
+    trainer: Trainer = part("world_model/Trainer", Trainer())
+    dreams: Dreams = part("Dreams", Dreams())
+    eval: Eval = part("Eval", Eval())
+    cloning: Cloning = part("Cloning", Cloning())
+    saving: Saving = part("Saving", Saving())
+
+    @property
+    def collection_sampling(self) -> Sampling:
+        temperature, epsilon = self.learner.sampling
+        return Sampling(temperature * self.temperature, epsilon)
+
+    @property
+    def offline(self) -> bool:
+        return self.real_steps_per_epoch == 0
+
+    @property
+    def training_steps(self) -> int | None:
+        """On a real system `steps` covers evaluation too, which gets a fifth of them."""
+        if self.steps is None or self.env.repeatable or self.eval.episodes == 0:
+            return self.steps
+        return self.steps - self.steps // 5
+
+    @property
+    def known_reward(self) -> Callable[..., Any] | None:
+        return Tracking(tuple(self.log.track.items())) if self.log.track else self.reward_fn
+
+    @property
+    def trains_policy(self) -> bool:
+        """A recording has none, and neither has a log that says nothing of what is good."""
+        aimless = self.log.files and not (
+            self.known_reward or self.log.reward or self.cloning.steps
+        )
+        return not (self.recording or aimless)
+
+    def dreams_in(self, epoch: int) -> bool:
+        return self.model is not None and epoch >= self.model_free_epochs
+
+    @property
+    def off_policy(self) -> bool:
+        return self.learner.replays(self.real_steps_per_epoch, 0) is not None
+
+    def on_policy_in(self, epoch: int) -> bool:
+        """Whether the policy learns from the very steps that it takes in this epoch."""
+        wanted = self.learn_from_real_steps or not self.dreams_in(epoch)
+        return wanted and not self.offline and not self.off_policy
+
+
+CONFIGURABLES = (
+    *(SimPLe, Env, Log, Limits, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
+    *(Ensemble, Recurrent, Serialized, Transformer, Branching, Video),
+    *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
+)
+KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    settings: SimPLe
+    values: dict[str, str]  # Every value in force, as gin text.
+    imports: list[str]
+    folders: list[Path]  # Where the imports were found.
+
+    @property
+    def text(self) -> str:
+        """Given to `--config`, it repeats the run."""
+        sections: dict[str, list[str]] = {"imports": [f"{line}\n" for line in self.imports]}
+        for key in sorted(self.values, key=lambda key: not key.startswith("SimPLe.")):
+            sections.setdefault(key.rpartition(".")[0], []).append(f"{key} = {self.values[key]}\n")
+        return "\n".join("".join(sorted(lines)) for lines in sections.values() if lines)
+
+
+def resolve(config: Config, folders: Sequence[Path] = ()) -> Resolved:
+    builder = Builder(config, KNOWN, folders)
+    settings = builder.build(Reference("SimPLe", call=True))
+    builder.check_all_used()
+    return Resolved(settings, builder.in_force, builder.imports, builder.folders)

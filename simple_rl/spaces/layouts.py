@@ -1,0 +1,142 @@
+"""How observations and actions lie in the arrays that models and policies work on."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simple_rl.spaces.images import FrameShape
+
+FRAME, VECTOR = "frame", "vector"
+FREE = 2.0  # As a rate, the whole range. As an earlier action, the mark that there was none.
+
+
+class Part(NamedTuple):
+    """A leaf of the env's space: these entries of the flat array, or else a frame."""
+
+    name: str
+    entries: range = range(0)
+    frame: FrameShape | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A flat value holds its real numbers first, then the index of each discrete entry's class.
+
+    Images have neither: they are a `frame` of bytes. Where they come with other parts, a value is a
+    dict with the frame under `FRAME`, and the flat array under `VECTOR`.
+    """
+
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    classes: tuple[int, ...] = ()
+    frame: FrameShape | None = None
+    parts: tuple[Part, ...] = ()
+    given: tuple[int, ...] = ()  # The entries that actions do not move.
+    setpoints: tuple[int, ...] = ()  # Those of them that move nothing themselves.
+    limits: tuple[tuple[int, float, float], ...] = ()  # An entry, and where it is to stay.
+    # An entry, and what it is to follow: another entry, or where that is None, a number.
+    tracks: tuple[tuple[int, int | None, float], ...] = ()
+    # Of actions: the most that each real entry may move in a step, if any is limited; and the
+    # entries of the observation that say which classes are allowed.
+    rates: tuple[float, ...] = ()
+    mask: tuple[int, ...] = ()
+
+    @property
+    def mixed(self) -> bool:
+        return bool(self.frame and self.size)
+
+    @property
+    def flat(self) -> "Layout":
+        """Of the flat array alone."""
+        return dataclasses.replace(self, frame=None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.frame[:3] if self.frame else (self.size,)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.frame else np.float32)
+
+    def make(self, array: Callable[[tuple[int, ...], np.dtype[Any]], Any]) -> Any:
+        """A value's tree, with `array(shape, dtype)` at each leaf."""
+        own = array(self.shape, self.dtype)
+        return {FRAME: own, VECTOR: self.flat.make(array)} if self.mixed else own
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.size + (math.prod(self.frame[:3]) if self.frame else 0)
+
+    @property
+    def reals(self) -> int:
+        return len(self.low)
+
+    @property
+    def size(self) -> int:
+        return self.reals + len(self.classes)
+
+    @property
+    def features(self) -> int:
+        """The width once the classes are one-hot."""
+        return self.reals + sum(self.classes)
+
+    @property
+    def is_given(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(self.size), self.given)
+
+    @property
+    def readings(self) -> NDArray[np.int64]:
+        """For a setpoint, the entry that follows it, and for any other entry, itself."""
+        followers = {target: entry for entry, target, _ in self.tracks if target in self.setpoints}
+        return np.array([followers.get(entry, entry) for entry in range(self.size)], int)
+
+    @property
+    def blank(self) -> NDArray[np.float32]:
+        """Stands for the action before an episode's first: zeros or `FREE`, and no class."""
+        reals = [FREE * (rate < FREE) for rate in self.rates] or [0] * self.reals
+        return np.array([*reals, *[-1] * len(self.classes)], np.float32)
+
+    def window(self, previous: Any) -> tuple[Any, Any]:
+        """The lowest and the highest real entries that may follow. For NumPy and JAX alike."""
+        reals = previous[..., : self.reals]
+        reach = np.array(self.rates or FREE, np.float32) + np.float32(2 * FREE) * (reals > 1.5)
+        return (reals - reach).clip(-1, 1), (reals + reach).clip(-1, 1)
+
+    def allowed(self, observation: Any) -> Any:
+        """Which classes may be taken. An entry that would have none has all."""
+        marked = vector_of(observation)[..., np.array(self.mask)] > 0.5
+        entry = np.repeat(np.arange(len(self.classes)), self.classes)
+        return marked | (marked @ np.float32(entry[:, None] == entry) == 0)
+
+    def uniform(self, generator: np.random.Generator) -> NDArray[np.float32]:
+        reals = generator.uniform(self.low, self.high)
+        return np.append(reals, generator.integers(np.array(self.classes, int))).astype(np.float32)
+
+
+class Layouts(NamedTuple):
+    observation: Layout
+    action: Layout
+
+    @property
+    def flat(self) -> "Layouts":
+        return Layouts(self.observation.flat, self.action)
+
+
+def frame_of(value: Any) -> Any:
+    return value[FRAME] if isinstance(value, dict) else value
+
+
+def vector_of(value: Any) -> Any:
+    return value[VECTOR] if isinstance(value, dict) else value
+
+
+def with_entries(value: Any, entries: tuple[int, ...], source: Any) -> Any:
+    """A batch of observations, with these entries of its flat array taken from another's."""
+    at = np.array(entries)
+    flat = vector_of(value).at[:, at].set(vector_of(source)[:, at])
+    return value | {VECTOR: flat} if isinstance(value, dict) else flat

@@ -1,0 +1,110 @@
+"""Trains one model on several tasks."""
+
+import functools
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optax
+
+from simple_rl.storage import metrics, trees
+from simple_rl.storage.journal import Journal
+from simple_rl.trainer import devices, update
+from simple_rl.trainer.compiling import compiled
+from simple_rl.trainer.slices import Clock, Ramp, Reports, Slices
+from simple_rl.trainer.static import pinned, unpinned
+from simple_rl.trainer.tasks import EvalTask, Scalars, Task
+
+
+class TrainState(NamedTuple):
+    weights: Any
+    optimizers: tuple[optax.OptState, ...]  # One for each task.
+
+
+class Loop:
+    """`which_task` maps a step, counted from 0, to the index of the task that takes it."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        eval_tasks: Sequence[EvalTask] = (),
+        which_task: Callable[[int], int] = lambda step: 0,
+        seed: int = 0,
+        name: str = "train",
+    ) -> None:
+        self.tasks, self.eval_tasks, self._which_task = tasks, eval_tasks, which_task
+        self._slices = [
+            Slices(functools.partial(_step, task, index), f"{name}_task_{index}", seed)
+            for index, task in enumerate(tasks)
+        ]
+        self._evaluate = compiled(f"{name}_evaluation", _evaluate, tuple(eval_tasks))
+
+    def start(self, weights: Any) -> TrainState:
+        weights = pinned(weights)
+        return TrainState(weights, tuple(task.start(weights) for task in self.tasks))
+
+    def advance(
+        self, state: TrainState, data: Any, first: int, last: int, ramp: Ramp | None = None
+    ) -> Iterator[tuple[TrainState, int, Reports]]:
+        """Takes the steps from `first` up to `last`, yielding as `Slices.run` does."""
+        for index, steps in itertools.groupby(range(first, last), self._which_task):
+            end = first + sum(1 for _ in steps)
+            for result in self._slices[index].run(state, data, first, end, ramp):
+                state, first, _ = result
+                yield result
+
+    def evaluate(self, weights: Any, data: Any) -> dict[str, float]:
+        report = self._evaluate(*devices.replicate((pinned(weights), data)))
+        return {name: float(value) for name, value in report.items()}
+
+    def run(
+        self,
+        weights: Any,
+        data: Any,
+        steps: int,
+        directory: str | os.PathLike[str],
+        evaluate_at: Collection[int] = (),
+        checkpoint_at: Collection[int] = (),
+        histograms: bool = False,
+    ) -> Any:
+        """Trains up to `steps`, from the directory's checkpoint if any, and returns the weights.
+
+        Each evaluation adds a row to `metrics.jsonl` and `tb/`, with the latest step's report,
+        and with `histograms` one of each weight.
+        """
+        journal = Journal(Path(directory), Path(directory) / "metrics.jsonl")
+        state, step = journal.restore(self.start(weights)), journal.step
+        journal.rewind(metrics.StepBoard(Path(directory) / "tb"))
+        for end in sorted(n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps):
+            [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
+            if step in evaluate_at:
+                latest = {name: float(values[-1]) for name, values in reports.items()}
+                row: metrics.Row = {"step": step, **latest, **self.evaluate(state.weights, data)}
+                if histograms:
+                    arrays = trees.to_arrays({"weights": state.weights})
+                    row[metrics.HISTOGRAMS] = metrics.histograms(arrays)
+                journal.add_row(row)
+            if step in checkpoint_at or step == steps:
+                journal.save(step, state)
+        return unpinned(state.weights)
+
+
+def _step(
+    task: Task, index: int, state: TrainState, data: Any, clock: Clock
+) -> tuple[TrainState, Scalars]:
+    optimizers = list(state.optimizers)
+    weights, optimizers[index], report = update.train_step(
+        task, state.weights, optimizers[index], data, *clock
+    )
+    return TrainState(weights, tuple(optimizers)), report
+
+
+def _evaluate(tasks: Sequence[EvalTask], weights: Any, data: Any) -> Scalars:
+    return {
+        f"{task.name}_{term}": value
+        for task in tasks
+        for term, value in update.evaluate(task, weights, data).items()
+    }

@@ -1,1 +1,0 @@
-"""World models, and the simulated env that any of them can drive."""

@@ -1,0 +1,274 @@
+"""Its arithmetic on paper, and its learning on probes whose values are known."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from scipy import integrate, stats
+
+from simple_rl.agents.algorithm import Agent, Experience
+from simple_rl.agents.critics import Critics
+from simple_rl.agents.sac import SAC, averaged
+from simple_rl.agents.scales import Scales
+from simple_rl.agents.soft_values import SoftValues
+from simple_rl.agents.trust import Trust, trusted_returns
+from simple_rl.data.batches import History
+from simple_rl.data.episodes import Episode
+from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.models.model import Prediction, WorldModel
+from simple_rl.models.simulator import Simulator
+from simple_rl.policies.acting import behavior
+from simple_rl.policies.distributions import Noise, Sampling
+from simple_rl.policies.squashed import SquashedPolicy
+from simple_rl.spaces.codec import Codecs
+from simple_rl.trainer.devices import key_at
+from simple_rl.trainer.slices import Clock
+from tests.support import episode, replay_of
+
+MIXED = Codecs.of(
+    spaces.Discrete(2), spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([2, 3])])
+)
+
+
+def history(states):
+    return History(jnp.float32(states).reshape(-1, 1, 1), jnp.zeros((len(states), 0, 3)))
+
+
+def actor(codecs=MIXED):
+    return SquashedPolicy(16, 1).create(codecs.layouts, np.random.default_rng(0))
+
+
+def test_the_entropies_are_those_of_the_distribution():
+    noise = Noise.draw(MIXED.layouts.action, key_at(0), 40_000, Sampling())
+    decision = jax.jit(lambda x: x.decide(history(np.zeros(40_000)), noise))(actor())
+    wide = np.arctanh(np.float64(decision.action[:, 0]).clip(-1 + 1e-7, 1 - 1e-7))
+    normal = stats.norm(wide.mean(), wide.std())
+    squeeze, _ = integrate.quad(lambda x: normal.pdf(x) * np.log(1 - np.tanh(x) ** 2), -9, 9)
+    expected = [normal.entropy() + squeeze, np.log(2) + np.log(3)]
+    assert decision.details.entropies.mean(0).tolist() == pytest.approx(expected, abs=0.01)
+    assert decision.details.chances[0].tolist() == pytest.approx(
+        [1 / 2] * 2 + [1 / 3] * 3, abs=0.01
+    )
+
+
+def test_a_class_that_it_has_given_up_is_still_tried_but_never_the_likeliest():
+    codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
+    sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
+    past = History(jnp.zeros((20_000, 1, 1)), jnp.zeros((20_000, 0, 1)))
+    shares = [
+        sure.decide(past, Noise.draw(sure.layout, key_at(0), 20_000, Sampling(x))).action.mean()
+        for x in (1, 0)
+    ]
+    assert shares == [pytest.approx(0.1 / 1.2, abs=0.005), 0]
+
+
+def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
+    codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
+    leaning = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
+    choose = behavior(leaning, Sampling(), longest_hold=2)(seed=0)
+    strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(8000)], (80, 100)).mean(1)
+    assert 22 <= (strays == 0).sum() <= 42
+    # The odds are 1 to 11, and their root at twice the heat, which two stretches in three have.
+    expected = (1 / 12 + 2 / (1 + np.sqrt(11))) / 3
+    assert strays[strays > 0].mean() == pytest.approx(expected, abs=0.03)
+
+
+def test_the_mean_over_classes_is_that_of_all_their_combinations():
+    critics = Critics.create(np.random.default_rng(0), 2, [8], MIXED.layouts.action)
+    decision = actor().decide(
+        history([1]), Noise.draw(MIXED.layouts.action, key_at(0), 1, Sampling())
+    )
+    chances = jnp.float32([[0.9, 0.1, 0.2, 0.3, 0.5]])
+    decision = decision._replace(details=decision.details._replace(chances=chances))
+    expected = sum(
+        chances[0, a]
+        * chances[0, 2 + b]
+        * critics(decision.details.inputs, decision.action.at[0, 1:].set([a, b]))
+        for a in range(2)
+        for b in range(3)
+    )
+    np.testing.assert_allclose(critics.of(decision)[1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("trust", "targets", "value"),
+    [(0, [11, 17], 10), (1, [9.5, 17], 9.5), (0.5, [10.25, 17], 10.125)],
+)
+def test_trusted_returns_on_paper(trust, targets, value):
+    rewards, values = np.array([[1.0], [2.0]]), np.array([[10.0], [20.0], [30.0]])
+    found = trusted_returns(rewards, np.full((2, 1), 0.5), np.full((2, 1), trust), values, values)
+    assert (found[0].ravel().tolist(), found[1].item()) == (targets, value)
+
+
+def test_trust_on_paper():
+    nothing, real = Trust(*jnp.zeros(5)), jnp.float32([-3, 0, 3, 0])
+    assert nothing.of(nothing.novelty(jnp.ones(1))) == 0
+    # The critics err by 2 about a shared 7, and the model by 1. The last step does not count.
+    critic, model = real + jnp.float32([4, 7, 10, 99]), real + jnp.float32([1, -1, 1, 99])
+    trust = nothing.measured(
+        real, jnp.stack([model, model]), critic, jnp.full(4, 2), jnp.arange(4) < 3
+    )
+    skill = 1 - (1 / 2) ** 2  # A constant would err by 2.
+    assert trust.of(trust.novelty(jnp.float32([2, 6]))).tolist() == pytest.approx(
+        [skill * 4 / (4 + 1 / 4), skill * 4 / (4 + 5 / 4)]
+    )
+
+
+def test_a_model_is_not_blamed_for_real_chance():
+    real, *draws = np.random.default_rng(0).choice([-1.0, 1.0], (3, 20_000))
+    trust = Trust(*jnp.zeros(5)).measured(real, np.array(draws), 0 * real, 0 * real, real != 0)
+    # A fair coin's score is 1 - 1/2, and any one number errs by 1.
+    assert trust.model_error / trust.critic_error == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("actions", "targets"),
+    [
+        ([0, 0, 0, 0], [14 + 1.25, 14 + 1.25, 12 + 2.5, 8 + 5]),
+        ([0, 0, 1, 0], [12 + 2.5, 8 + 5, 12 + 2.5, 8 + 5]),
+    ],
+)
+def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(actions, targets):
+    codecs = Codecs.of(spaces.Discrete(9), spaces.Discrete(2))
+    recorded = [
+        episode(range(3), [0, 0], rewards=[1, 2], terminated=True),
+        episode(range(5), actions, rewards=[4] * 4),
+    ]
+    replay = replay_of(codecs, recorded)
+
+    class Ten:
+        def of(self, decision):
+            return [jnp.full((2, len(decision.action)), 10.0)] * 2
+
+    scales = Scales(*jnp.float32([2, 0.5, 0, -99, 99]))
+    sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
+    values = SoftValues(sure, Ten(), scales, jnp.zeros(2), jnp.zeros(2))
+    table = jax.device_put(replay.buffer().table)
+    lessons = jax.jit(lambda rows: values.real(table, rows, 3, key_at(0)))(replay.step_rows())
+    assert lessons.targets.tolist() == [4, 4, *targets]
+
+
+def after(steps, buffer):
+    return eqx.tree_at(lambda x: x.steps.size, buffer, jnp.int32(steps))
+
+
+@pytest.mark.parametrize(
+    ("time_limit", "terminated", "discount"),
+    [
+        (50, False, 0.95),
+        (500, False, 0.98),
+        (500, True, 0.99),
+        (9000, True, 0.995),
+        (150, True, 1 - 1 / 30),
+        (None, False, 0.975),
+        (None, True, 0.99),
+    ],
+)
+def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
+    replay = Replay(
+        Codecs.of(spaces.Discrete(2), spaces.Discrete(2)), 200, HeldOut(), time_limit=time_limit
+    )
+    replay.extend([episode(np.zeros(201, int), rewards=np.full(200, 5), terminated=terminated)])
+    scales = Scales.of(after(20_000, replay.buffer()), None)
+    assert (scales.discount, scales.reward, scales.pessimism) == pytest.approx(
+        (discount, 0.02, 0.2 * terminated)
+    )
+    scales = Scales.of(after(20_000, replay.buffer()), None, classes=True)
+    assert (scales.discount, scales.pessimism) == pytest.approx(
+        (min(discount, 0.99), 0.6 * terminated)
+    )
+
+
+def test_the_horizon_grows_where_episodes_end():
+    replay = Replay(MIXED, 200, HeldOut(), time_limit=9000)
+    arrays = {"observations": np.zeros(3, int), "rewards": np.ones(2)}
+    arrays |= {"actions/0": np.zeros((2, 1)), "actions/1": np.zeros((2, 2), int)}
+    replay.extend([Episode(arrays, True, False)])
+    discounts = [Scales.of(after(x, replay.buffer()), None).discount for x in (2, 7000, 50_000)]
+    assert 1 / (1 - np.array(discounts)) == pytest.approx([50, 125, 200], rel=1e-3)
+
+
+@pytest.mark.parametrize(("iteration", "average"), [(0, 3000), (200, 300), (10**6, 2)])
+def test_the_average_is_over_a_share_of_the_iterations(iteration, average):
+    found = averaged(jnp.zeros(()), jnp.float32(3000), jnp.int32(iteration))
+    assert found == pytest.approx((average, 3000 - average))
+
+
+@pytest.mark.parametrize("rollout_epsilon", [0, 0.6])
+def test_a_daring_dream_tries_the_classes_that_the_policy_has_given_up(rollout_epsilon):
+    policy = SquashedPolicy(16, 1, epsilon=0).create(MIXED.layouts, np.random.default_rng(0))
+    sure = eqx.tree_at(lambda x: x.head.bias, policy, jnp.float32([0, 0, 30, 0, 30, 0, 0]))
+    buffer, learner = jax.device_put(logged(1)), SAC(dreams=4000, horizon=1, rollout_epsilon=rollout_epsilon)
+    critics = learner.first_networks(sure, MIXED.layouts, np.random.default_rng(0))
+    values = SoftValues(sure, critics, Scales.of(buffer, 0.5), jnp.zeros(2), jnp.zeros(2))
+    experience = Experience(buffer, Simulator(Known(jnp.ones(())), buffer, 1), None)
+    memory = learner.first_memory(sure, critics)
+    _, acted = jax.jit(lambda key: learner._actor_loss(values, experience, memory, key))(key_at(0))
+    others = (acted.dreamed.lessons.actions[:, 1:] != 0).mean(0)
+    assert others.tolist() == pytest.approx([rollout_epsilon / 2, rollout_epsilon * 2 / 3], abs=0.03)
+
+
+def paid(state, action):
+    """The best action in state 0 is (-0.5, 0, 2), and in state 1 it is (0.5, 1, 2)."""
+    return -((action[:, 0] - state + 0.5) ** 2) + (action[:, 1] == state) + (action[:, 2] == 2) / 2
+
+
+class Known(WorldModel):
+    """Each state lasts. A `factor` other than 1 makes it lie about the rewards."""
+
+    factor: jax.Array
+
+    def loss(self, batch, keys):
+        raise NotImplementedError
+
+    def step(self, state, action, key):
+        reward = self.factor * paid(state.observation[:, 0], action)
+        return state, Prediction(state.observation, reward, jnp.zeros(len(action), bool), {})
+
+
+def logged(scale):
+    generator, replay = np.random.default_rng(0), Replay(MIXED, 1000, HeldOut())
+    for state in (0, 1) * 10:
+        flat = np.array([MIXED.layouts.action.uniform(generator) for _ in range(50)])
+        arrays = {"observations": np.full(51, state), "rewards": scale * paid(state, flat)}
+        arrays |= {"actions/0": flat[:, :1], "actions/1": flat[:, 1:].astype(int)}
+        replay.extend([Episode(arrays, False, True)], initial=True)
+    return replay.buffer()
+
+
+@jax.jit
+def learned(buffer, model):
+    learner, policy = (
+        SAC(discount=0.5, width=32, batch_size=32, dreams=8, steps=1, entropy=-1),
+        actor(),
+    )
+    experience = Experience(buffer, model and Simulator(model, buffer, 1), None)
+    critics = learner.first_networks(policy, MIXED.layouts, np.random.default_rng(0))
+
+    def iterate(agent, number):
+        return learner.learn_from(
+            agent, experience, Clock(key_at(0, number), number, 1 - number / 1600)
+        )
+
+    first = Agent(policy, learner.first_memory(policy, critics))
+    agent, reports = jax.lax.scan(iterate, first, jnp.arange(1600))
+    likeliest = Noise.draw(policy.layout, key_at(0), 2, Sampling(0))
+    reports = jax.tree.map(functools.partial(jnp.mean, where=jnp.arange(1600) > 1500), reports)
+    return agent.policy.decide(history([0, 1]), likeliest).action, reports
+
+
+@pytest.mark.parametrize(
+    ("scale", "factor", "trust"),
+    [(1e-4, None, None), (1e4, None, None), (1, 1.0, (0.95, 1)), (1, -1.0, (0, 0.05))],
+    ids=["tiny rewards", "huge rewards", "a true model", "a lying model"],
+)
+def test_it_finds_the_best_actions_whatever_the_units_or_the_model(scale, factor, trust):
+    actions, report = learned(logged(scale), factor and Known(jnp.float32(factor)))
+    np.testing.assert_allclose(actions, [[-0.5, 0, 2], [0.5, 1, 2]], atol=0.15)
+    assert 2 < report["value"] / scale < 3.1  # The best is 1.5 a step, less some for entropy.
+    assert report["entropy"] == pytest.approx(-1 + 0.4 * np.log(6), abs=0.25)
+    assert "trust" not in report if trust is None else trust[0] <= report["trust"] <= trust[1]

@@ -1,0 +1,135 @@
+"""What a policy, a learner or a source of steps may be, beyond the built-in ones."""
+
+from dataclasses import dataclass
+
+import equinox as eqx
+import gin
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import simple_rl
+from simple_rl import extend
+from simple_rl.api import collect
+from simple_rl.data.episodes import Episode
+from simple_rl.policies import acting
+from simple_rl.policies.architectures import MLPPolicy
+from simple_rl.policies.distributions import Sampling
+from simple_rl.policies.policy import Decision, Policy
+from simple_rl.run.imagination import Learned, World, whole_episodes
+from simple_rl.spaces.codec import Codecs
+from simple_rl.spaces.images import Images
+from simple_rl.spaces.layouts import Layout
+from tests import probes
+from tests.support import episode, replay_of, rows, train_tiny
+
+
+class Summing(Policy):
+    """Its memory is no stack of frames: it acts by the sum of all that it has seen."""
+
+    layout: Layout = eqx.field(static=True)
+    frames: int = eqx.field(static=True, default=1)
+
+    def decide(self, history, noise):
+        raise NotImplementedError
+
+    def begin(self, history):
+        return jnp.zeros((len(history.actions), 1))
+
+    def act(self, carry, observation, noise):
+        carry += observation["vector"] + observation["frame"].max((1, 2)) / 10
+        return carry, Decision(carry)
+
+
+class PaysTheAction(extend.WorldModel):
+    def loss(self, batch, keys):
+        raise NotImplementedError
+
+    def step(self, state, action, key):
+        never = jnp.zeros(len(action), bool)
+        prediction = extend.Prediction(state.observation, action[:, 0], never, {})
+        return state.then(action, state.observation), prediction
+
+
+def test_a_tree_of_parts_and_a_carry_pass_through_dreams_and_real_steps():
+    space = spaces.Dict(eye=spaces.Box(0, 255, (8, 8), np.uint8), arm=spaces.Box(-9, 9, (1,)))
+    codecs = Codecs.of(space, spaces.Box(-1, 1, (1,)), Images())
+    assert [(x.name, x.entries) for x in codecs.layouts.observation.parts] == [
+        ("observations/arm", range(1)),
+        ("observations/eye", range(0)),
+    ]
+    value = {"eye": np.full((8, 8), 20, np.uint8), "arm": np.float32([1])}
+    parts = codecs.observation.split(value)
+    seen = codecs.observation.encode_one(parts)
+    np.testing.assert_equal(codecs.observation.decode(seen), value)
+
+    policy = Summing(codecs.layouts.action)
+    choose = acting.behavior(policy, Sampling())(0)
+    assert [choose(seen).item() for _ in range(3)] == [3, 6, 9]
+
+    arrays = {name: np.stack([x] * 3) for name, x in parts.items()}
+    recorded = Episode(arrays | {"actions": np.zeros((2, 1)), "rewards": np.zeros(2)}, False, True)
+    replay = replay_of(codecs, [recorded])
+    assert replay.statistics().observations.mean.tolist() == [1]
+    learned = jax.device_put(Learned(PaysTheAction(), replay.buffer()))
+    assert whole_episodes(World(2), Sampling(), 2, learned, policy, 0, 3) == 3 + 6 + 9
+
+
+def test_acting_sees_the_histories_that_training_does():
+    codecs = Codecs.of(spaces.Box(-9, 9, ()), spaces.Box(-1, 1, (1,)))
+    policy = MLPPolicy(4, 1, frames=3).create(codecs.layouts, np.random.default_rng(0))
+    choose, seen = acting.behavior(policy, Sampling(0))(0), np.float32([3, -1, 4, 1, -5])
+    actions = np.array([choose(x[None]) for x in seen[:-1]])
+    table = jax.device_put(replay_of(codecs, [episode(seen, actions)]).buffer().table)
+    trained_on = policy(table.history(np.arange(4), 3))[0].mean
+    np.testing.assert_allclose(trained_on, actions, rtol=1e-4)
+
+
+@gin.configurable
+@dataclass(frozen=True)
+class Asking(extend.Algorithm):
+    """Keeps a network of its own, reads real steps, and differentiates the model."""
+
+    def first_networks(self, policy, layouts, generator):
+        return np.zeros(layouts.action.size, np.float32)
+
+    def first_memory(self, policy, networks):
+        return networks
+
+    def learn_from(self, agent, experience, clock):
+        world, real = experience.world, experience.real
+        starts = real.training.draw(clock.key, 8)
+
+        def reward(action):
+            return world.step(world.at(starts), jnp.tile(action, (8, 1)), clock.key)[
+                1
+            ].reward.mean()
+
+        report = {
+            "slope": jax.grad(reward)(agent.memory)[0],
+            "paid": real.table.rewards[starts].max(),
+        }
+        return agent._replace(memory=agent.memory + 1), report
+
+
+def test_a_learner_gets_what_it_asks_for(tmp_path):
+    bindings = "SimPLe.learner=@Asking()", "world_model/Trainer.first_steps=1500", "Eval.episodes=0"
+    train_tiny(tmp_path, *bindings, "SimPLe.n_epochs=1", "SimPLe.longest_hold=1", env=probes.Slope)
+    [row] = rows(tmp_path, "policy")
+    assert row["slope"] == pytest.approx(-2, abs=0.5)  # The env pays minus an action of 1 to 5.
+    assert -5 < row["paid"] < -1
+    assert simple_rl.Checkpoints(tmp_path / "checkpoints").newest().arrays["agent/memory"] == 3
+
+
+def test_a_run_opens_from_the_spaces_of_its_episodes(tmp_path, monkeypatch):
+    collect("CartPole-v1", 100, tmp_path / "data")
+    monkeypatch.setattr("gymnasium.make", None)
+    offline = "Env.id=None", "SimPLe.real_steps_per_epoch=0", "Eval.episodes=0"
+    train_tiny(tmp_path / "run", *offline, f"SimPLe.initial_episodes='{tmp_path}/data'")
+    (tmp_path / "data").rename(tmp_path / "gone")
+    assert train_tiny(tmp_path / "run", "SimPLe.n_epochs=3", config=())["epoch"] == 3
+    assert simple_rl.load_policy(tmp_path / "run")(np.zeros(4)) in (0, 1)
+    with pytest.raises(simple_rl.UsageError, match="no env is named"):
+        train_tiny(tmp_path / "other", *offline, "SimPLe.initial_episodes='log.npz'")

@@ -11,7 +11,7 @@ from pathlib import Path
 from simple_rl.core.errors import Error, UsageError
 from simple_rl.storage import archive, files
 
-from .sweeping import Run
+from .sweeping import Job
 
 TEMPLATE = Path(__file__).with_name("train.sbatch")
 
@@ -21,11 +21,11 @@ class Array:
     in it. Other runs take the lowest free numbers, since Slurm refuses high ones.
     """
 
-    def __init__(self, directory: Path, runs: Sequence[Run]) -> None:
+    def __init__(self, directory: Path, runs: Sequence[Job]) -> None:
         self._directory = directory.resolve()
         self._record = directory / ".tasks.json"
         self._name = f"simple-rl-{hashlib.sha256(bytes(self._directory)).hexdigest()[:8]}"
-        known = archive.read_json(self._record)["runs"] if self._record.exists() else []
+        known = archive.read_json(self._record)[0]["runs"] if self._record.exists() else []
         queued = self._queued() if known and shutil.which("squeue") else set()
         names = {n: name for n, name in enumerate(known) if str(n) in queued}
         free = (n for n in itertools.count() if str(n) not in queued)

@@ -1,5 +1,6 @@
 """A grid of seeds and bindings, one run directory each, started on this machine."""
 
+import functools
 import hashlib
 import itertools
 import logging
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from simple_rl.config import parsing
 from simple_rl.core.errors import Error, Interrupted, UsageError
 from simple_rl.core.signals import stop
 from simple_rl.envs import making
+from simple_rl.envs.pool import PoolCache
 from simple_rl.run import changes, presets, request
 from simple_rl.run.settings import Resolved
 from simple_rl.storage.directory import RunDirectory
@@ -27,7 +30,7 @@ PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 MAX_RUNS = 1000  # Also the largest job array that Slurm takes by default.
 
 
-class Run(NamedTuple):
+class Job(NamedTuple):
     directory: Path
     command: list[str]
     finished: bool
@@ -40,7 +43,7 @@ def plan(
     env: str | None,
     grid: Sequence[str],
     seeds: str,
-) -> list[Run]:
+) -> list[Job]:
     """Checks the config of every run. A run's name depends on its own values alone."""
     axes, seed_list = [_axis(text) for text in grid], _seeds(seeds)
     if (count := len(seed_list) * math.prod(map(len, axes))) > MAX_RUNS:
@@ -54,11 +57,7 @@ def plan(
     for point, seed in itertools.product(itertools.product(*axes), seed_list):
         directory = output_dir / "_".join([*map(_slug, sorted(point)), f"seed-{seed}"])
         lines = [*bindings, *point]
-        # To choose a general preset, a run makes its env, which this machine may be unable to.
-        stand_in = (
-            [] if RunDirectory(directory).begun else [presets.for_vectors(parsing.read([], lines))]
-        )
-        resolved, run = request.requested(sources or stand_in, directory, seed, lines, env)
+        resolved, run = _requested(sources, directory, seed, lines, env)
         if "Env.id" not in varied:  # Otherwise it is one run's failure, which stops no other.
             making.check_named(resolved.settings.env)
         command = [
@@ -68,11 +67,25 @@ def plan(
             *([f"--env={env}"] if env else []),
             *(f"--seed={seed}", f"--output-dir={directory}"),
         ]
-        runs[directory] = Run(directory, command, _finished(run, resolved))
+        runs[directory] = Job(directory, command, _finished(run, resolved))
     return list(runs.values())
 
 
-def run_here(runs: Sequence[Run], jobs: int) -> None:
+def _requested(
+    sources: Sequence[str], directory: Path, seed: int, lines: list[str], env: str | None
+) -> tuple[Resolved, RunDirectory]:
+    """To choose its preset a run makes its env, which this machine may be unable to do."""
+    with closing(PoolCache()) as pools:
+        ask = functools.partial(request.requested, pools=pools)
+        named = env or parsing.read([], lines).value("Env.id")
+        if sources or not named or RunDirectory(directory).begun:
+            return ask(sources, directory, seed, lines, env)
+        with suppress(UsageError):
+            return ask([presets.IMAGES.default], directory, seed, lines, env)
+        return ask([presets.VECTORS.default], directory, seed, lines, env)
+
+
+def run_here(runs: Sequence[Job], jobs: int) -> None:
     """One failed run does not stop the rest. A signal is passed on to those under way."""
     waiting, failed = list(runs), []
     running: dict[Path, subprocess.Popen[bytes]] = {}
@@ -114,7 +127,7 @@ def _gpus() -> list[str]:
     return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
-def _start(run: Run, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+def _start(run: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
     _log_of(run.directory).parent.mkdir(parents=True, exist_ok=True)
     with _log_of(run.directory).open("ab") as output:
         streams: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}

@@ -30,7 +30,6 @@ def pendulum(run: Path, epochs: int, **options: Any) -> None:
 def whole_run(run: Path, epochs: int) -> dict[str, float]:
     began, saving = time.monotonic(), []
     from simple_rl.run.run_files import RunFiles
-    from simple_rl.storage.restarter import ModeLog
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
         def wrapper(*arguments: Any, **options: Any) -> None:
@@ -96,7 +95,8 @@ def working_memory(micro_batches: int, rematerialize: bool) -> dict[str, float]:
     import numpy as np
     from gymnasium import spaces
 
-    from simple_rl.data.replay import HeldOut, Replay
+    from simple_rl.data.replay import Replay
+    from simple_rl.data.split import HeldOut
     from simple_rl.models.serialized import Serialized
     from simple_rl.nets.transformer import Transformer
     from simple_rl.spaces.codec import Codecs

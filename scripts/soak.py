@@ -32,7 +32,12 @@ CASES = {
     ),
     "log": (
         TESTS.parent / "docs" / "examples" / "vessel.gin",
-        *("Recurrent.members=3", "Recurrent.held_out_members=1", "Recurrent.steps=10", "Backprop.dreams=4"),
+        *(
+            "Recurrent.members=3",
+            "Recurrent.held_out_members=1",
+            "Recurrent.steps=10",
+            "Backprop.dreams=4",
+        ),
         *("world_model/Trainer.batch_size=6", "world_model/Trainer.first_steps=12000"),
         *("world_model/Trainer.patience=60", "Backprop.horizon=10", "Backprop.iterations=12000"),
     ),

@@ -18,7 +18,6 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import simple_rl
 from simple_rl.analysis.trained_model import TrainedModel
-from simple_rl.run.imagination import Dreamer
 from simple_rl.run.state import first_state, model_loop
 from simple_rl.trainer import devices
 from simple_rl.trainer.slices import Clock

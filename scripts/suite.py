@@ -64,8 +64,8 @@ def result(folder: Path, bindings: tuple[str, ...], job: Job) -> dict:
     if not record.exists():
         import simple_rl
         from simple_rl.analysis.scoring import evaluate
-        from simple_rl.analysis.verdict import series
         from simple_rl.storage import directory, files, status
+        from simple_rl.storage.metrics import series
 
         lines = [f"Env.action_repeat={task.repeat}", "Eval.episodes=0", *bindings]
         lines += [] if job.model else ["SimPLe.model=None"]

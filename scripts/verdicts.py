@@ -11,7 +11,7 @@ import click
 
 import simple_rl
 from scripts import simulated
-from simple_rl.analysis.plant_verdict import Case, verdict
+from simple_rl.analysis.verdict import verdict
 
 # Rows, the boldness of the PI that writes them, and whether the setpoints move.
 LOGS = {

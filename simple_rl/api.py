@@ -1,12 +1,12 @@
 """`train`, `collect` and `export`, which bring the loop and its verdict together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from simple_rl.analysis import summary
+from simple_rl.analysis.verdict import judge
 from simple_rl.config.parsing import Source
 from simple_rl.core.errors import Error, UsageError
 from simple_rl.core.signals import stop
@@ -16,7 +16,6 @@ from simple_rl.envs.stepping import random_behavior
 from simple_rl.export import writing
 from simple_rl.policies.saved import Period, load_policy, with_verdict
 from simple_rl.run import changes, request, schedule
-from simple_rl.run.collector import Collect
 from simple_rl.run.opening import opened
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
@@ -42,6 +41,7 @@ def train(
     steps: int | None = None,
     log: PathLike | Sequence[PathLike] = (),
     ray: str | None = None,
+    on_finding: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns what `simple-rl status --json` would print.
 
@@ -54,26 +54,27 @@ def train(
       accept_changes: resume under changed settings, if they fit the stored shapes.
       callback: gets each finished epoch's number and score, and returns True to stop there.
       steps: the budget of real steps. A larger one extends the run.
-      log: a plant's log or several, in place of an env. `Log` names the columns.
+      log: a plant's log or several, with an env or without. `Log` names the columns.
       ray: the address of a Ray cluster, on which the envs then run.
+      on_finding: gets each sentence of the verdict.
     """
     sources = [config] if isinstance(config, str | os.PathLike) else config
     lines = [bindings] if isinstance(bindings, str) else bindings
     logs = [log] if isinstance(log, str | os.PathLike) else log
-    with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as opener:
+    with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as pools:
         asked = sources, output_dir, seed, lines, env, steps, logs
-        resolved, directory = request.requested(*asked, opener)
+        resolved, directory = request.requested(*asked, pools=pools)
         if resolved.settings.recording:
             raise UsageError(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
         names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
-        with opened(resolved, directory, opener, accept_changes, names_data=names_data) as begun:
+        with opened(resolved, directory, pools, accept_changes, names_data=names_data) as begun:
             if begun:
-                schedule.train_epochs(*begun, callback)
-            opener.close()
-            _record_verdict(directory)
+                schedule.train(*begun, callback)
+            pools.close()
+            _conclude(directory, on_finding)
     return status(directory)
 
 
@@ -90,7 +91,7 @@ def collect(
         *("SimPLe.n_epochs=1", f"SimPLe.real_steps_per_epoch={steps}"),
         *("SimPLe.model=None", "Eval.episodes=0"),
     ]
-    with stop.listening(), closing(PoolCache()) as opener:
+    with stop.listening(), closing(PoolCache()) as pools:
         loaded = load_policy(policy) if policy else None
         # The policy's checksum is a setting of the run, so that another cannot resume it.
         only_collecting.append(f"SimPLe.recording={loaded.name if loaded else 'random'!r}")
@@ -98,18 +99,14 @@ def collect(
         seeing = (
             [f"Images.{key}={value!r}" for key, value in vars(images).items()] if images else []
         )
-        lines, sources = (
-            [*seeing, *bindings, *only_collecting],
-            ["base"] if loaded and not images else [],
-        )
-        resolved, directory = request.requested(
-            sources, output_dir, seed, lines, env, opener=opener
-        )
-        with opened(resolved, directory, opener, acting=loaded.codecs if loaded else None) as begun:
+        sources = ["base"] if loaded and not images else []
+        asked = sources, output_dir, seed, [*seeing, *bindings, *only_collecting], env
+        resolved, directory = request.requested(*asked, pools=pools, recording=True)
+        with opened(resolved, directory, pools, acting=loaded.codecs if loaded else None) as begun:
             if begun:
                 run, state = begun
                 behavior = loaded.behavior if loaded else random_behavior(run.codecs.layouts.action)
-                schedule.run_epochs(run, [Collect(run, behavior)], state)
+                schedule.record(run, state, behavior)
     return status(directory)
 
 
@@ -125,7 +122,7 @@ def export(
     run = RunDirectory(run_or_policy if run_or_policy.is_dir() else run_or_policy.parent)
     if run.begun and run.policy.is_file() and load_policy(run.path).name == policy.name:
         policy.period = policy.period or Period.of_log(Manifest.read(run).log)
-        policy.verdict = policy.verdict or summary.outcome(run.path)
+        policy.verdict = policy.verdict or judge(run, briefly=True)[0].outcome
     if policy.verdict in REJECTED and not force:
         raise UsageError(
             f"the verdict on {run_or_policy} is {policy.verdict!r}: {REJECTED[policy.verdict]}. "
@@ -134,12 +131,17 @@ def export(
     return writing.write(policy, output, name, batch)
 
 
-def _record_verdict(run: RunDirectory) -> None:
-    """In a finished run's policy file, so that it goes wherever the policy goes."""
+def _conclude(run: RunDirectory, on_finding: Callable[[str], None] | None) -> None:
+    """A finished run's policy file gets the verdict, so that it goes wherever the policy goes."""
     finished = read_counters(run).epoch >= Manifest.read(run).n_epochs
-    if finished and run.policy.exists() and not read_verdict(run):
-        judged = with_verdict(run.policy, summary.outcome(run.path))
+    unjudged = finished and run.policy.exists() and not read_verdict(run)
+    findings = judge(run, briefly=not on_finding) if unjudged or on_finding else []
+    if unjudged:
+        judged = with_verdict(run.policy, findings[0].outcome)
         with suppress(Error, FileNotFoundError):
-            if with_verdict(run.best_policy, None) == run.policy.read_bytes():
+            if with_verdict(run.best_policy, None) == with_verdict(run.policy, None):
                 files.write_if_changed(run.best_policy, judged)
         files.write_if_changed(run.policy, judged)
+    for finding in findings:
+        if on_finding:
+            on_finding(finding.text)

@@ -1,22 +1,16 @@
 """The public interface for world models, learners and supervised tasks of one's own."""
 
-from simple_rl.agents.algorithm import (
-    Agent,
-    Algorithm,
-    Experience,
-    Learner,
-    descend,
-    minibatch_task,
-)
-from simple_rl.agents.rollout import Rollout
+from simple_rl.agents.algorithm import Agent, Algorithm, Experience
+from simple_rl.agents.on_policy import Learner, Rollout, descend, minibatch_task
 from simple_rl.agents.value_tasks import Targets, WithTarget, policy_task, value_task
 from simple_rl.config.binding import part
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Batch, Buffer, History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.models.model import HasMembers, HasTrunk, ModelSettings, Prediction, WorldModel
+from simple_rl.policies.actor_critic import ActorCritic
 from simple_rl.policies.distributions import Actions, Noise, Sampling
-from simple_rl.policies.policy import ActorCritic, Policy
+from simple_rl.policies.policy import Policy
 from simple_rl.spaces.layouts import Layout, Layouts
 from simple_rl.trainer.loop import Loop
 from simple_rl.trainer.remat import recomputed

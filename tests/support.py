@@ -13,8 +13,10 @@ from click.testing import CliRunner
 from simple_rl_cli.commands import program
 
 import simple_rl
-from simple_rl.data.episodes import Episode, EpisodeStore
-from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.data.episodes import EpisodeBatch, joined
+from simple_rl.data.replay import Replay
+from simple_rl.data.split import HeldOut
+from simple_rl.data.store import EpisodeStore
 from simple_rl.policies.saved import with_verdict
 from simple_rl.storage import files
 
@@ -93,7 +95,8 @@ def rows(run, mode=None):
 
 
 def episodes(run):
-    return list(EpisodeStore(run / "episodes").episodes())
+    batches = joined(EpisodeStore(run / "episodes").batches())
+    return [episode for batch in batches for episode in batch.split()]
 
 
 def contents(folder):
@@ -113,7 +116,7 @@ def episode(observations, actions=None, rewards=None, terminated=False):
         "actions": np.zeros(steps, int) if actions is None else np.asarray(actions),
         "rewards": np.zeros(steps) if rewards is None else np.asarray(rewards, float),
     }
-    return Episode(arrays, terminated, not terminated)
+    return EpisodeBatch.one(arrays, terminated, not terminated)
 
 
 def replay_of(codecs, recorded, held_out=0.0):

@@ -1,4 +1,8 @@
-"""Advantage-weighted regression: the value task and the policy task, in turn, on real steps."""
+"""Advantage-weighted regression (Peng et al., 2019), on real steps.
+
+In turn it regresses `V` on TD(lambda) returns `G`, and minimises
+`-exp((G - V(s)) / temperature) log pi(a | s)`.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,14 +13,14 @@ import optax
 from simple_rl.agents.algorithm import Agent, Algorithm, Experience
 from simple_rl.agents.value_tasks import Targets, WithTarget, policy_task, value_task
 from simple_rl.config.binding import part
-from simple_rl.config.ranges import Depth, Positive, Share, Size
-from simple_rl.policies.policy import ActorCritic
+from simple_rl.config.types import Depth, Positive, Share, Size
+from simple_rl.policies.actor_critic import ActorCritic
 from simple_rl.trainer.slices import Clock
 from simple_rl.trainer.tasks import Optimizer, Scalars, Task
 from simple_rl.trainer.update import train_step
 
 
-class Memory(NamedTuple):
+class AWRState(NamedTuple):
     optimizers: dict[str, optax.OptState]
     target: ActorCritic
 
@@ -37,9 +41,9 @@ class AWR(Algorithm):
     def replays(self, new_steps: int, earlier_steps: int) -> int:
         return self.iterations
 
-    def first_memory(self, policy: ActorCritic, networks: Any) -> Memory:
+    def first_memory(self, policy: ActorCritic, networks: Any) -> AWRState:
         weights, tasks = WithTarget(policy, policy), self._tasks(policy)
-        return Memory({name: task.start(weights) for name, task in tasks.items()}, policy)
+        return AWRState({name: task.start(weights) for name, task in tasks.items()}, policy)
 
     def learn_from(
         self, agent: Agent, experience: Experience, clock: Clock
@@ -55,7 +59,7 @@ class AWR(Algorithm):
                 task, weights, agent.memory.optimizers[name], real, *clock._replace(key=key)
             )
             report |= {f"{name}_{term}": value for term, value in terms.items()}
-        return Agent(weights.online, Memory(optimizers, weights.target)), report
+        return Agent(weights.online, AWRState(optimizers, weights.target)), report
 
     def _tasks(self, policy: ActorCritic) -> dict[str, Task]:
         returns = self.discount, self.steps, self.gae_lambda

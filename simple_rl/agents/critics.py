@@ -1,4 +1,4 @@
-"""Two action-value networks, for any action space."""
+"""Twin action-value networks (Fujimoto et al., 2018), for any action space."""
 
 from typing import Self
 
@@ -13,21 +13,23 @@ from simple_rl.policies.convolutional import ConvolutionalTorso
 from simple_rl.policies.policy import Decision
 from simple_rl.spaces.layouts import Layout
 
-# Classes differ by far less than states do. At full size, the optimiser's jitter would rank them.
+# Discrete actions differ by far less than states do. At full size, the optimiser's
+# jitter would rank them.
 CLASS_SCALE = 0.1
 
 Pair = Float[Array, "2 batch"]
 
 
 class Critics(eqx.Module):
-    """Real entries of an action go in. Each discrete entry's class adds an output of its own, so
-    that the mean over a policy's classes is exact and takes one pass.
+    """`Q(s, a) = v(s, continuous a) + sum_i A_i(s, continuous a)[a_i]` over discrete dimensions.
+
+    So the mean over a policy's discrete actions is exact, and takes one pass.
     """
 
     bodies: tuple[MLP, MLP]
     heads: tuple[Linear, Linear]
     layout: Layout = eqx.field(static=True)
-    encoder: ConvolutionalTorso | None = None  # Trained here, and lent to the actor.
+    encoder: ConvolutionalTorso | None = None  # Trained here, and shared with the actor.
 
     @classmethod
     def create(
@@ -49,7 +51,7 @@ class Critics(eqx.Module):
     def of(self, decision: Decision) -> tuple[Pair, Pair]:
         """The value of the action, and its mean over the classes that might have been drawn."""
         outputs = self._outputs(decision.details.inputs, decision.action)
-        mean = outputs[..., 0] + (outputs[..., 1:] * decision.details.chances).sum(-1)
+        mean = outputs[..., 0] + (outputs[..., 1:] * decision.details.probabilities).sum(-1)
         return self._taken(outputs, decision.action), mean
 
     def _outputs(

@@ -1,4 +1,8 @@
-"""Deep Q-learning. Its critic is the policy's action head, so the likeliest action is greedy."""
+"""Double DQN (Mnih et al., 2015; van Hasselt et al., 2016), with epsilon-greedy dreams.
+
+The target is `r + discount * Q_target(s', argmax_a Q(s', a))`. The policy's action head is `Q`, so
+its likeliest action is the greedy one.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -8,15 +12,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.agents.algorithm import Agent, Learner, descend, minibatch_task
-from simple_rl.agents.rollout import Rollout
+from simple_rl.agents.algorithm import Agent
+from simple_rl.agents.on_policy import Learner, Rollout, descend, minibatch_task
 from simple_rl.config.binding import part
-from simple_rl.config.ranges import Depth, Positive, Share, Size
+from simple_rl.config.types import Depth, Positive, Share, Size
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import History
-from simple_rl.policies.bounding import masked
+from simple_rl.policies.actor_critic import ActorCritic
 from simple_rl.policies.distributions import Sampling
-from simple_rl.policies.policy import ActorCritic
 from simple_rl.spaces.layouts import Layout
 from simple_rl.trainer.slices import Clock
 from simple_rl.trainer.tasks import Optimizer, Scalars, Terms
@@ -24,14 +27,14 @@ from simple_rl.trainer.tasks import Optimizer, Scalars, Terms
 TD_LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
 
 
-class Memory(NamedTuple):
+class DQNState(NamedTuple):
     optimizer: optax.OptState
     target: ActorCritic
 
 
 @dataclass(frozen=True)
 class DQN(Learner):
-    """With double Q-learning. It keeps no replay buffer, as fresh dreams cost little."""
+    """It keeps no replay buffer, as fresh dreams cost little."""
 
     optimizer: Optimizer = part("policy/Optimizer", Optimizer())
     discount: Share = 0.99
@@ -54,8 +57,8 @@ class DQN(Learner):
                 "for Box or multi-part actions use PPO or REINFORCE"
             )
 
-    def start(self, policy: ActorCritic) -> Memory:
-        return Memory(minibatch_task(self.loss, self.optimizer).start(policy), policy)
+    def start(self, policy: ActorCritic) -> DQNState:
+        return DQNState(minibatch_task(self.loss, self.optimizer).start(policy), policy)
 
     def update(self, agent: Agent, rollout: Rollout, clock: Clock) -> tuple[Agent, Scalars]:
         optimizer, target = agent.memory
@@ -64,14 +67,14 @@ class DQN(Learner):
         agent, report = descend(task, agent, examples, clock, self.passes, self.minibatches)
         due = (clock.iteration + 1) % self.target_period == 0
         target = optax.incremental_update(agent.policy, target, due * self.target_rate)
-        return agent._replace(memory=Memory(agent.memory, target)), report
+        return agent._replace(memory=DQNState(agent.memory, target)), report
 
     def targets(
         self, policy: ActorCritic, target: ActorCritic, rollout: Rollout
     ) -> Float[Array, "time batch"]:
         rewards, terminated, _ = rollout.outcomes
         following = History(*(jax.lax.collapse(x, 0, 2) for x in rollout.next_histories))
-        allowed = masked(policy.layout, action_values(policy, following), following)
+        allowed = policy.masked(action_values(policy, following), following)
         best = jnp.argmax(allowed, axis=-1, keepdims=True)
         later = _value(target, following, best).reshape(rewards.shape)
         return self.reward_scale * rewards + self.discount * jnp.where(terminated, 0, later)

@@ -1,4 +1,8 @@
-"""Proximal policy optimisation."""
+"""Proximal policy optimisation (Schulman et al., 2017), with generalised advantage estimation.
+
+It minimises `-min(r A, clip(r, 1 - clip, 1 + clip) A)`, where `r` is the ratio of an action's new
+probability to its old one, plus a value loss and less an entropy bonus.
+"""
 
 from dataclasses import dataclass
 
@@ -7,11 +11,18 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from simple_rl.agents import returns
-from simple_rl.agents.algorithm import Agent, Examples, Learner, descend, minibatch_task, optimistic
-from simple_rl.agents.rollout import Rollout
+from simple_rl.agents.algorithm import Agent
+from simple_rl.agents.on_policy import (
+    Examples,
+    Learner,
+    Rollout,
+    descend,
+    minibatch_task,
+    optimistic,
+)
 from simple_rl.config.binding import part
-from simple_rl.config.ranges import Depth, Positive, Share, Weight
-from simple_rl.policies.policy import ActorCritic
+from simple_rl.config.types import Depth, Positive, Share, Weight
+from simple_rl.policies.actor_critic import ActorCritic
 from simple_rl.trainer.slices import Clock
 from simple_rl.trainer.tasks import Optimizer, Scalars, Terms
 
@@ -26,7 +37,7 @@ def clipped_loss(
 class PPO(Learner):
     optimizer: Optimizer = part("policy/Optimizer", Optimizer())
     discount: Share = 0.99
-    gae_lambda: Share = 0.95  # GAE's lambda.
+    gae_lambda: Share = 0.95
     clip: Positive = 0.2
     entropy_weight: Weight = 0.003
     barrier_weight: Weight = 0.05  # Keeps every discrete action in use, so the model learns of it.

@@ -1,4 +1,7 @@
-"""REINFORCE: one step along the likelihood of each action, weighted by the return that followed."""
+"""REINFORCE (Williams, 1992): one gradient step on `-(G - V(s)) log pi(a | s)`.
+
+`G` is the discounted return that followed, and `V` an optional learned baseline.
+"""
 
 from dataclasses import dataclass
 
@@ -7,11 +10,18 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from simple_rl.agents import returns
-from simple_rl.agents.algorithm import Agent, Examples, Learner, descend, minibatch_task, optimistic
-from simple_rl.agents.rollout import Rollout
+from simple_rl.agents.algorithm import Agent
+from simple_rl.agents.on_policy import (
+    Examples,
+    Learner,
+    Rollout,
+    descend,
+    minibatch_task,
+    optimistic,
+)
 from simple_rl.config.binding import part
-from simple_rl.config.ranges import Share, Weight
-from simple_rl.policies.policy import ActorCritic
+from simple_rl.config.types import Share, Weight
+from simple_rl.policies.actor_critic import ActorCritic
 from simple_rl.trainer.slices import Clock
 from simple_rl.trainer.tasks import Optimizer, Scalars, Terms
 

@@ -18,7 +18,9 @@ class Outcomes(NamedTuple):
 def advantages(
     outcomes: Outcomes, values: Series, next_values: Series, discount: float, gae_lambda: float
 ) -> Series:
-    """Generalised advantage estimation. `next_values` are those of each step's own successor."""
+    """Generalised advantage estimation (Schulman et al., 2016): `sum_k (discount lambda)^k d[t+k]`,
+    where `d` is the TD error. `next_values` are those of each step's own successor.
+    """
     errors = outcomes.rewards + discount * jnp.where(outcomes.terminated, 0, next_values) - values
     carried = discount * gae_lambda * ~(outcomes.terminated | outcomes.truncated)
 

@@ -1,4 +1,4 @@
-"""What a value learner reads off the data, so that no task needs settings of its own."""
+"""SAC's reward scale, discount and pessimism, which it reads off the data."""
 
 from typing import NamedTuple, Self
 
@@ -17,8 +17,8 @@ GROWING_STEPS = 2000, 12_000
 # Where an episode can end, a value that is too high hides the way to that end. But the usual 1,
 # the lesser critic, makes every move look worse than standing still.
 PESSIMISM_WITH_ENDINGS = 0.2
-# A choice among classes finds the critics' every error at once, and each step of a horizon adds it
-# to the value again. So it gets a shorter horizon, more doubt, and more real rewards in a target.
+# A maximum over discrete actions finds the critics' every error, and each step of the horizon adds
+# it again. So those get a shorter horizon, more pessimism, and n-step targets.
 HIGHEST_FOR_CLASSES, PESSIMISM_FOR_CLASSES, STEPS_FOR_CLASSES = 0.99, 0.6, 3
 
 
@@ -32,7 +32,7 @@ class Scales(NamedTuple):
     @classmethod
     def of(cls, buffer: Buffer, discount: float | None, classes: bool = False) -> Self:
         longest = HIGHEST_FOR_CLASSES if classes else HIGHEST_WITH_ENDINGS
-        doubt = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
+        pessimism = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
         horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, longest]))
         grown = jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
@@ -41,5 +41,5 @@ class Scales(NamedTuple):
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale
         low, high = reward * buffer.reward_range / (1 - chosen)
-        pessimism = jnp.float32(doubt) * buffer.has_endings
-        return cls(reward, chosen, pessimism, jnp.minimum(low, 0) - 1, jnp.maximum(high, 0) + 1)
+        bounds = jnp.minimum(low, 0) - 1, jnp.maximum(high, 0) + 1
+        return cls(reward, chosen, jnp.float32(pessimism) * buffer.has_endings, *bounds)

@@ -1,5 +1,6 @@
-"""The soft values of states and steps, real and dreamed: the arithmetic of `SAC`."""
+"""The arithmetic of `SAC`: soft values, and TD targets from real and dreamed steps."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from simple_rl.agents.critics import Critics, blended
+from simple_rl.agents.rollout import ClosedLoop, alive, rollout
 from simple_rl.agents.scales import Scales
 from simple_rl.agents.trust import Trust, trusted_returns
 from simple_rl.data.batches import History, Table
@@ -34,18 +36,21 @@ class CriticBatch(NamedTuple):
 
 
 class Starts(NamedTuple):
-    """Where dreams begin: a history, and the real row whose given entries it has."""
+    """Where dreams begin: a history, and the real row beside it."""
 
     history: History
     rows: Rows
 
 
-class Dreamed(NamedTuple):
-    values: Values  # Of the states that the dreams began from.
+class Expansion(NamedTuple):
+    """What a batch of dreams gave."""
+
+    values: Values  # Of the states that they began from.
+    entropies: Float[Array, "batch 2"]  # Of the policy there.
     trust: Float[Array, ""]  # In their first steps.
-    lessons: CriticBatch
+    batch: CriticBatch
     ends: Starts
-    belief: Values  # In each whole dream, and 0 for one that terminated.
+    whole_trust: Values  # In each whole dream, and 0 for one that terminated.
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,10 @@ class SoftValues:
     temperatures: Float[Array, " 2"]  # Of the real entries, and of the discrete ones.
     wanted_entropies: Float[Array, " 2"]
 
-    def act(self, history: History, key: PRNGKeyArray, epsilon: float = 0) -> tuple[Any, Decision]:
+    def act(self, history: History, key: PRNGKeyArray) -> Decision:
         history = devices.spread(history.latest(self.policy.frames))
-        noise = Noise.draw(self.policy.layout, key, len(history.actions), Sampling(epsilon=epsilon))
-        return self.policy.act(self.policy.begin(history), history.observation, noise)
+        noise = Noise.draw(self.policy.layout, key, len(history.actions), Sampling())
+        return self.policy.decide(history, noise)
 
     def of(self, decision: Decision) -> tuple[Values, Values]:
         """The value of the action that was drawn, and of the state.
@@ -73,77 +78,76 @@ class SoftValues:
         return taken, mean + bonus
 
     def real(self, table: Table, rows: Rows, steps: int, key: PRNGKeyArray) -> CriticBatch:
-        """Targets from up to `steps` real rewards, and the value of the state after them."""
+        """n-step targets: up to `steps` real rewards, and the value of the state after them."""
         scales, taken = self.scales, jnp.minimum(table.remaining[rows], steps)
         ahead = jnp.arange(steps)
-        # With encoder, to look at each step between would cost more than all the rest.
+        path = table.shifted(rows[:, None], ahead) if steps > 1 else rows[:, None]
+        # With an encoder, to look at each step between would cost more than all the rest.
         if steps > 1 and self.policy.layout.classes and not self.policy.encoder:
-            taken = jnp.minimum(taken, self._followed(table, rows, steps, key))
-        rewards = jnp.where(ahead < taken[:, None], table.rewards[rows[:, None] + ahead], 0)
-        _, later = self.of(self.act(table.history(rows + taken, self.policy.frames), key)[1])
-        later = jnp.where(table.terminated[rows + taken - 1], 0, scales.discount**taken * later)
+            taken = jnp.minimum(taken, self._on_policy_steps(table, path))
+        last = jnp.take_along_axis(path, taken[:, None] - 1, axis=1)[:, 0]
+        rewards = jnp.where(ahead < taken[:, None], table.rewards[path], 0)
+        _, later = self.of(self.act(table.history(last + 1, self.policy.frames), key))
+        later = jnp.where(table.terminated[last], 0, scales.discount**taken * later)
         targets = scales.reward * rewards @ scales.discount**ahead + later
         seen = self._seen(table.history(rows, self.policy.frames))
         return CriticBatch(*seen, table.actions[rows], targets, jnp.ones(len(rows)))
 
-    def _followed(self, table: Table, rows: Rows, steps: int, key: PRNGKeyArray) -> Rows:
-        """The steps until a class was taken that the policy would not take now. What came after
-        that tells of another policy's value.
-        """
-        later = (rows[:, None] + jnp.arange(1, steps)).ravel()
-        reals, history = self.policy.layout.reals, table.history(later, self.policy.frames)
-        likeliest = Noise.draw(self.policy.layout, key, len(later), Sampling(temperature=0))
-        ours = self.policy.decide(devices.spread(history), likeliest).action
-        same = (ours == table.actions[later])[:, reals:].all(-1).reshape(len(rows), -1)
+    def _on_policy_steps(self, table: Table, path: Int[Array, "batch steps"]) -> Rows:
+        """As in Watkins's Q(lambda), a target stops before a discrete action that is not greedy."""
+        later, layout = path[:, 1:].ravel(), self.policy.layout
+        history = devices.spread(table.history(later, self.policy.frames))
+        greedy = self.policy.decide(history, Noise.none(layout, len(later))).action
+        same = (greedy == table.actions[later])[:, layout.reals :].all(-1).reshape(len(path), -1)
         return 1 + jnp.cumprod(same, axis=1).sum(1)
 
-    def dreamed(
+    def expanded(
         self,
         world: Simulator,
         trust: Trust,
         starts: Starts,
-        first: tuple[Any, Decision],
-        horizon: int,
+        noise: Noise,
         curiosity: Float[Array, ""],
         key: PRNGKeyArray,
-    ) -> Dreamed:
-        """Dreams on from the starts and the policy's first acts there. It can be differentiated."""
-        count = len(starts.rows)
+    ) -> Expansion:
+        """Model-based value expansion, which can be differentiated. `noise` has one step more than
+        the dreams, for the action in their last state.
+        """
+        policy, horizon = self.policy, len(noise.normal) - 1
 
-        def step(now: Any, key: PRNGKeyArray) -> tuple[Any, Any]:
-            dream, history, carry, action = now
-            step_key, noise_key = jax.random.split(key)
-            action = _guarded(action) if self.policy.layout.reals else jax.lax.stop_gradient(action)
-            dream, (observation, reward, terminated, info) = world.step(dream, action, step_key)
-            noise = Noise.draw(self.policy.layout, noise_key, count, Sampling())
-            carry, decision = self.policy.act(carry, observation, noise)
-            novelty = trust.novelty(
-                jax.lax.stop_gradient(info.get("disagreement", jnp.zeros(count)))
-            )
-            reward = self.scales.reward * reward + curiosity * jnp.clip(
-                novelty - 1, 0, MOST_NOVELTY
-            )
-            then = dream, history.then(action, observation), carry, decision.action
-            return then, (decision, reward, terminated, trust.of(novelty))
+        def step(dream: Any, action: Array, key: PRNGKeyArray) -> Any:
+            action = _guarded(action) if policy.layout.reals else jax.lax.stop_gradient(action)
+            return world.step(dream, action, key)
 
-        carry, decision = first
-        start = world.at(starts.rows, starts.history), starts.history, carry, decision.action
-        (dream, history, *_), steps = jax.lax.scan(step, start, jax.random.split(key, horizon))
-        later, rewards, terminated, trusts = steps
-        decisions = jax.tree.map(lambda x, xs: jnp.concatenate([x, *xs]), decision, later)
+        history = devices.spread(starts.history.latest(policy.frames))
+        start = ClosedLoop(world.at(starts.rows, starts.history), policy.begin(history))
+        during, after = (jax.tree.map(operator.itemgetter(at), noise) for at in (slice(-1), -1))
+        end, steps = rollout(policy, step, start, during, jax.random.split(key, horizon))
+        last = policy.act(end.carry, end.state.observation, after)[1]
+        decisions = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x]), steps.decisions, last)
         taken, values = (x.reshape(horizon + 1, -1) for x in self.of(decisions))
-        discounts = self.scales.discount * ~terminated
-        targets, value = trusted_returns(rewards, discounts, trusts, taken, values)
-        # A step is worth learning from as far as all the steps up to it are believed.
-        alive = jnp.concatenate([jnp.ones_like(terminated[:1]), ~terminated[:-1]])
-        weights = jnp.cumprod(trusts * alive, axis=0).ravel()
-        taught = decisions.details.history, decisions.action
-        histories, actions = jax.tree.map(lambda x: x[: len(weights)], taught)
-        lessons = CriticBatch(*self._seen(histories), actions, targets.ravel(), weights)
-        ends = Starts(history, starts.rows if dream.row is None else dream.row)
-        return Dreamed(value, trusts[0].mean(), lessons, ends, (trusts * ~terminated).prod(0))
 
-    def appraised(
+        _, rewards, terminated, info = steps.predictions
+        disagreement = jax.lax.stop_gradient(info.get("disagreement", jnp.zeros_like(rewards)))
+        novelty = trust.novelty(disagreement)
+        rewards = self.scales.reward * rewards + curiosity * jnp.clip(novelty - 1, 0, MOST_NOVELTY)
+        trusts, discounts = trust.of(novelty), self.scales.discount * ~terminated
+        targets, value = trusted_returns(rewards, discounts, trusts, taken, values)
+
+        # A step's weight is the trust in all the steps up to it.
+        weights = jnp.cumprod(trusts * alive(terminated), axis=0).ravel()
+        dreamed = decisions.details.history, decisions.action
+        histories, actions = jax.tree.map(lambda x: x[: len(weights)], dreamed)
+        return Expansion(
+            value,
+            entropies=steps.decisions.details.entropies[0],
+            trust=trusts[0].mean(),
+            batch=CriticBatch(*self._seen(histories), actions, targets.ravel(), weights),
+            ends=Starts(last.details.history, end.state.row),
+            whole_trust=(trusts * ~terminated).prod(0),
+        )
+
+    def evaluated(
         self,
         world: Simulator,
         trust: Trust,
@@ -151,23 +155,23 @@ class SoftValues:
         counts: Bool[Array, " batch"],
         key: PRNGKeyArray,
     ) -> Trust:
-        """Sets the model's and the critics' forecasts for these real steps beside what came."""
+        """Sets the model's and the critics' estimates for these real steps beside what came."""
         table, frames = world.buffer.table, self.policy.frames
         history, action = table.history(rows, frames), table.actions[rows]
-        likeliest = Noise.draw(self.policy.layout, key, len(rows), Sampling(temperature=0))
+        greedy = Noise.none(self.policy.layout, len(rows))
 
-        def worth(observation: Any, reward: Values, terminated: Bool[Array, " batch"]) -> Values:
-            decision = self.policy.decide(history.then(action, observation), likeliest)
+        def td_target(observation: Any, reward: Values, terminated: Array) -> Values:
+            decision = self.policy.decide(history.then(action, observation), greedy)
             later = self.scales.discount * self.critics.of(decision)[1].mean(0)
             return self.scales.reward * reward + jnp.where(terminated, 0, later)
 
-        def drawn(key: PRNGKeyArray) -> tuple[Values, Values]:
+        def sampled(key: PRNGKeyArray) -> tuple[Values, Values]:
             *step, info = world.step(world.at(rows), action, key)[1]
-            return worth(*step), info.get("disagreement", jnp.zeros(len(rows)))
+            return td_target(*step), info.get("disagreement", jnp.zeros(len(rows)))
 
-        model, disagreement = jax.lax.map(drawn, jax.random.split(key))
+        model, disagreement = jax.lax.map(sampled, jax.random.split(key))
         return trust.measured(
-            real=worth(table.observed(rows + 1), table.rewards[rows], table.terminated[rows]),
+            real=td_target(table.observed(rows + 1), table.rewards[rows], table.terminated[rows]),
             model=model,
             critic=self.critics(self.policy.inputs(history), action).mean(0),
             disagreement=disagreement[0],

@@ -1,8 +1,12 @@
-"""How far a dreamed step deserves to be believed, as measured on held-out real steps.
+"""Trust: the weight of a dreamed step, from 0 to 1, as measured on held-out real steps.
 
-A step's worth, its reward plus the value of where it leads, has two forecasts: the critics', and
-that of one step of the model. Each is weighted by the inverse of its squared error. So a model
-counts for what it adds to the critics, and its errors only as far as they change a value.
+A step's TD target, `r + discount V(s')`, has two estimates: the critics' `Q(s, a)`, and that from
+one step of the model. They get inverse-variance weights, as in STEVE (Buckman et al., 2018), but by
+their measured errors:
+
+    trust = skill * e_critic^2 / (e_critic^2 + (e_model / 2)^2 (1 + novelty^2) / 2)
+
+So a model's errors count only as far as they change a value.
 """
 
 from typing import NamedTuple, Self
@@ -10,13 +14,13 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-MEMORY = 0.7  # The weight that earlier measurements keep at each new one.
+DECAY = 0.7  # The weight that earlier measurements keep at each new one.
 # A model's error counts for this much. The critics' error is in values, and understates theirs in
 # the slopes that the actor follows, which a model gets right much sooner.
-LEVER = 0.5
+MODEL_ERROR_WEIGHT = 0.5
 TINY = 1e-12
 
-Batch = Float[Array, " batch"]
+Values = Float[Array, " batch"]
 
 
 class Trust(NamedTuple):
@@ -26,39 +30,41 @@ class Trust(NamedTuple):
     model_error: Float[Array, ""]
     critic_error: Float[Array, ""]
     disagreement: Float[Array, ""]
-    spread: Float[Array, ""]  # The error of forecasting one worth for all steps.
+    spread: Float[Array, ""]  # The error of forecasting one TD target for all steps.
 
     def measured(
         self,
-        real: Batch,
+        real: Values,
         model: Float[Array, "2 batch"],
-        critic: Batch,
-        disagreement: Batch,
+        critic: Values,
+        disagreement: Values,
         counts: Bool[Array, " batch"],
     ) -> Self:
         """An error that all the critics' values share changes no action, so it is left out.
 
-        The model gives two draws, and its error is their ranked probability score, which does not
-        count against it the chance that the env really has.
+        The model gives two draws, and its error is their CRPS, which does not
+        count the env's own randomness against it.
         """
-        erred = jnp.abs(model - real).mean(0) - jnp.abs(model[0] - model[1]) / 2
+        crps = jnp.abs(model - real).mean(0) - jnp.abs(model[0] - model[1]) / 2
         both = jnp.where(counts, jnp.stack([critic - real, real]), jnp.nan)
         missed, spread = jnp.abs(both - jnp.nan_to_num(jnp.nanmedian(both, 1, keepdims=True)))
-        terms = 1.0, erred, missed, disagreement, spread
+        terms = 1.0, crps, missed, disagreement, spread
         sums = (jnp.where(counts, term, 0).sum() for term in terms)
-        return type(self)(*(MEMORY * old + new for old, new in zip(self, sums, strict=True)))
+        return type(self)(*(DECAY * old + new for old, new in zip(self, sums, strict=True)))
 
-    def novelty(self, disagreement: Batch) -> Batch:
+    def novelty(self, disagreement: Values) -> Values:
         """The members' disagreement on a step, as a multiple of that on the measured ones."""
         return (disagreement + TINY) / (self.disagreement / jnp.maximum(self.steps, TINY) + TINY)
 
-    def of(self, novelty: Batch) -> Batch:
+    def of(self, novelty: Values) -> Values:
         """From 0 to 1, and 0 until something is measured. Half the error grows with novelty."""
-        doubt = (LEVER * self.model_error) ** 2 * (1 + jnp.minimum(novelty, 1e6) ** 2) / 2
+        variance = (
+            (MODEL_ERROR_WEIGHT * self.model_error) ** 2 * (1 + jnp.minimum(novelty, 1e6) ** 2) / 2
+        )
         # A bad model spoils the critics, and would then look good beside them. So it must also
         # beat a forecast that it cannot spoil.
         skill = 1 - jnp.minimum(self.model_error / (self.spread + TINY), 1) ** 2
-        return skill * self.critic_error**2 / (self.critic_error**2 + doubt + TINY)
+        return skill * self.critic_error**2 / (self.critic_error**2 + variance + TINY)
 
 
 def trusted_returns(
@@ -67,7 +73,7 @@ def trusted_returns(
     trusts: Float[Array, "steps batch"],
     taken: Float[Array, "steps+1 batch"],
     values: Float[Array, "steps+1 batch"],
-) -> tuple[Float[Array, "steps batch"], Batch]:
+) -> tuple[Float[Array, "steps batch"], Values]:
     """A lambda-return whose lambda is each step's trust: targets for the actions that were taken,
     and the first state's value. `taken` and `values` are the critics' own estimates of those.
     """

@@ -14,8 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from simple_rl.agents import returns
 from simple_rl.data.batches import Batch, Buffer, History
-from simple_rl.policies.bounding import unpaced
-from simple_rl.policies.policy import ActorCritic
+from simple_rl.policies.actor_critic import ActorCritic
 from simple_rl.trainer.tasks import Optimizer, Task, Terms
 
 LARGEST_EXPONENT = 3.0
@@ -80,7 +79,7 @@ def policy_task(targets: Targets, optimizer: Optimizer, temperature: float = 1.0
         advantages = targets(weights.target, batch) - weights.target.value(batch.history)
         weight = jnp.exp(jnp.minimum(advantages / temperature, LARGEST_EXPONENT))
         actions, _ = weights.online(batch.history)
-        taken = unpaced(weights.online.layout, batch.actions[:, 0], batch.history)
+        taken = weights.online.choice(batch.actions[:, 0], batch.history)
         return {"loss": -weight * actions.log_probability(taken)}
 
     return Task(loss, targets.batches, optimizer, trainable=_online)

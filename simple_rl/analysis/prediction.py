@@ -8,25 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.core.errors import UsageError, suggestion
 from simple_rl.data.batches import History
-from simple_rl.models.model import BAND, Forecast, Prediction, WorldModel
-from simple_rl.models.recurrent import RecurrentModel
-from simple_rl.run.imagination import World
+from simple_rl.models.model import BAND
 from simple_rl.spaces.codec import Codec
 from simple_rl.spaces.fields import Field
-from simple_rl.spaces.layouts import vector_of, with_entries
+from simple_rl.spaces.layouts import vector_of
 from simple_rl.trainer import devices
-from simple_rl.trainer.compiling import compiled
 from simple_rl.trainer.tasks import batch_size
 
-Flat = Float[Array, "batch steps size"]
 
-
-class Forecast(NamedTuple):
+class NamedForecast(NamedTuple):
     """The observations after each action, nested as the env's own, over [candidates, steps]."""
 
     mean: Any
@@ -39,7 +34,7 @@ class Forecast(NamedTuple):
 class LoadedModel:
     def __init__(self, world: TrainedModel) -> None:
         self.observation_space, self.action_space = (codec.space for codec in world.codecs)
-        self.history = world.recipe.frames  # How many of the latest observations it reads.
+        self.history = world.simulator.frames  # How many of the latest observations it reads.
         self._world = world
 
     def predict(
@@ -50,7 +45,7 @@ class LoadedModel:
         given: Mapping[Any, Any] | None = None,
         samples: int | None = None,
         seed: Any = 0,
-    ) -> Forecast:
+    ) -> NamedForecast:
         """Runs each candidate sequence of actions from one past. It works under jit and grad.
 
         Args:
@@ -62,7 +57,7 @@ class LoadedModel:
           samples: dreams for each candidate, of a model that is sampled. By default one a member.
           seed: of those dreams.
         """
-        seeing, acting = self._world.codecs
+        world, (seeing, acting) = self._world, self._world.codecs
         try:
             with devices.single_precision():
                 seen, planned = _flat(seeing, observations, 1), _flat(acting, actions, 2)
@@ -76,54 +71,25 @@ class LoadedModel:
                         f"past_actions must be those between the {rows} observations, so one "
                         f"fewer, and there are {len(before)}"
                     )
-                history = self.padded(jax.tree.map(lambda x: x[None], History(seen, before)))
+                history = world.padded(jax.tree.map(lambda x: x[None], History(seen, before)))
                 history = jax.tree.map(lambda x: jnp.repeat(x, len(planned), axis=0), history)
                 known = self._known(given or {}, history, planned.shape[:2])
-                run = self.free_run(history, planned, known, samples, seed)
+                run = world.forecast(history, planned, known, samples or 1, seed)
                 bounds = (
                     optax.tree.add_scale(run.mean, x, run.deviation) for x in (0, -BAND, BAND)
                 )
                 mean, low, high = map(jax.vmap(jax.vmap(seeing.trace)), bounds)
         except ValueError as error:
             raise UsageError(f"cannot predict: {error}") from error
-        return Forecast(mean, low, high, run.reward, run.ended)
+        rewarded = world.settings.trains_policy  # Otherwise the log says nothing of what is good.
+        return NamedForecast(mean, low, high, run.reward * rewarded, run.ended * rewarded)
 
-    def padded(self, history: History) -> History:
-        """As long as the model reads. What is lacking is as before an episode's start."""
-        lack = max(self.history - history.actions.shape[1] - 1, 0)
-        blank = self._world.codecs.layouts.action.blank * (
-            np.nan if self._world.recipe.masked else 1
-        )
-        start = History.first(
-            jax.tree.map(lambda x: x[:, 0], history.observations), blank, lack + 1
-        )
-        return History(*_joined(tuple(start.past), tuple(history))).latest(self.history)
-
-    def free_run(
-        self,
-        history: History,
-        actions: Flat,
-        given: Flat,
-        samples: int | None = None,
-        seed: Any = 0,
-    ) -> Forecast:
-        """On flat arrays, from a history for each row. It reads only `given`'s given entries."""
-        world = self._world
-        rewarded = world.settings.trains_policy
-        reals = world.codecs.layouts.observation.reals
-        run = compiled(
-            "free_run", _free_run, world.recipe, samples or world.members, reals, rewarded
-        )
-        with devices.single_precision():
-            found: Forecast = run(world.arrays.model, history, actions, given, seed)
-        return found
-
-    def _known(self, given: Mapping[Any, Any], history: History, shape: tuple[int, ...]) -> Flat:
+    def _known(self, given: Mapping[Any, Any], history: History, shape: tuple[int, ...]) -> Array:
         codec, last = self._world.codecs.observation, vector_of(history.observation)
         if not codec.layout.given and not given:
             return jnp.zeros((*shape, codec.layout.size))
         # A NaN is no reading, so the last good one stands.
-        still = jnp.full_like(last, jnp.nan) if self._world.recipe.masked else last
+        still = jnp.full_like(last, jnp.nan) if self._world.simulator.masked else last
         known = jnp.broadcast_to(still[:, None], (*shape, codec.layout.size))
         for key, values in given.items():
             entries = np.array(codec.entries([key]))
@@ -180,83 +146,3 @@ def _part(value: Any, field: Field) -> Any:
                 f"{field.name} is missing{hint.replace('did you mean', 'is it')}"
             ) from None
     return value if isinstance(value, jax.Array | list | tuple) else np.asarray(value)
-
-
-def _joined(earlier: Any, later: Any) -> Any:
-    return jax.tree.map(lambda *pair: jnp.concatenate(pair, axis=1), earlier, later)
-
-
-def _free_run(
-    world: World,
-    samples: int,
-    reals: int,
-    rewarded: bool,
-    model: WorldModel,
-    history: History,
-    actions: Flat,
-    given: Flat,
-    seed: Int[Array, ""],
-) -> Forecast:
-    if isinstance(model, RecurrentModel):
-        run = model.free_run(history, actions, given)
-    else:
-        run = _sampled(world, samples, reals, model, history, actions, given, seed)
-    if world.rules:
-        before = jax.tree.map(
-            lambda x: x[:, :-1], _joined(history.latest(1).observations, run.mean)
-        )
-        learned = Prediction(run.mean, run.reward, run.ended, {})
-        _, reward, ended, _ = jax.vmap(world.rules.apply)(before, actions, learned)
-        run = run._replace(reward=reward, ended=jax.lax.cummax(ended.astype(jnp.float32), 1))
-    return (
-        run
-        if rewarded
-        else run._replace(reward=jnp.zeros(actions.shape[:2]), ended=jnp.zeros(actions.shape[:2]))
-    )
-
-
-def _sampled(
-    world: World,
-    samples: int,
-    reals: int,
-    model: WorldModel,
-    history: History,
-    actions: Flat,
-    given: Flat,
-    seed: Int[Array, ""],
-) -> Forecast:
-    """The moments of several dreams of each row."""
-
-    def step(state: Any, each: tuple[Array, Array, Array]) -> tuple[Any, Any]:
-        action, known, number = (
-            jnp.repeat(each[0], samples, 0),
-            jnp.repeat(each[1], samples, 0),
-            each[2],
-        )
-        key = devices.key_at(seed, number)
-        if world.given:
-            state, prediction = model.step_given(
-                state, action, key, lambda x: with_entries(x, world.given, known)
-            )
-        else:
-            state, prediction = model.step(state, action, key)
-        return state, (prediction.observation, prediction.reward, prediction.terminated)
-
-    first = model.begin(jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), history))
-    steps = actions.swapaxes(0, 1), given.swapaxes(0, 1), jnp.arange(actions.shape[1])
-    _, dreamed = jax.lax.scan(step, first, steps)
-    seen, rewards, ends = jax.tree.map(
-        lambda x: jnp.float32(x.swapaxes(0, 1).reshape(-1, samples, len(x), *x.shape[2:])), dreamed
-    )
-    moments = jax.tree.map(lambda x: _moments(x, reals), seen)
-    mean, deviation = jax.tree.transpose(jax.tree.structure(seen), None, moments)
-    return Forecast(mean, deviation, rewards.mean(1), jax.lax.cummax(ends, 2).mean(1))
-
-
-def _moments(seen: Float[Array, "batch samples steps *shape"], reals: int) -> tuple[Array, Array]:
-    mean, deviation = seen.mean(1), jnp.sqrt(seen.var(1, ddof=min(seen.shape[1] - 1, 1)) + 1e-30)
-    if seen.ndim == 4:  # No frames: its discrete entries take the class that most dreams have.
-        votes = (seen[:, :, None, :, reals:] == seen[:, None, :, :, reals:]).sum(1)
-        likeliest = jnp.take_along_axis(seen[..., reals:], votes.argmax(1)[:, None], axis=1)[:, 0]
-        mean, deviation = mean.at[..., reals:].set(likeliest), deviation.at[..., reals:].set(0)
-    return mean, deviation

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simple_rl.config import parsing
-from simple_rl.config.binding import Builder
+from simple_rl.config.binding import overridden
 from simple_rl.core import progress, seeds
 from simple_rl.core.errors import UsageError
 from simple_rl.core.signals import stop
@@ -20,8 +19,8 @@ from simple_rl.envs.client import EnvClient
 from simple_rl.envs.pool import EnvPool
 from simple_rl.envs.stepping import play
 from simple_rl.policies.saved import load_policy
-from simple_rl.run import evaluator, request
-from simple_rl.run.settings import Eval
+from simple_rl.run import evaluator
+from simple_rl.run.settings import Eval, stored
 from simple_rl.spaces.codec import Codecs
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.metrics import Row
@@ -43,14 +42,14 @@ def evaluate(
     policy = load_policy(path)
     settings, limit = policy.env, Eval.max_steps
     if Path(path).is_dir():
-        run = request.stored(RunDirectory.existing(path)).settings
+        run = stored(RunDirectory.existing(path)).settings
         settings, limit = run.env, run.eval.max_steps
     elif settings.id and making.names_code(settings.id):
         settings = dataclasses.replace(settings, id=None)
     if env is not None and env != settings.id:
         own: dict[str, Any] = {} if Path(path).is_dir() else {"kwargs": {}, "reset_options": None}
         settings = dataclasses.replace(settings, id=env, **own)
-    settings = _with_bindings(settings, bindings)
+    settings = overridden(settings, bindings)
     if settings.id is None:
         raise UsageError(f"{path} does not name its env by a plain Gymnasium id; give --env")
     if on_frame:
@@ -80,15 +79,6 @@ def evaluate(
         "returns": returns,
         "lengths": [score["length"] for score in scores],
     }
-
-
-def _with_bindings(env: making.Env, bindings: Sequence[str]) -> making.Env:
-    table = parsing.read([], bindings)
-    builder = Builder(table, {"Env": making.Env})
-    given = builder.build(parsing.Reference("Env", call=True))
-    builder.check_all_used()
-    names = [key.removeprefix("Env.") for key in table.bindings if key.startswith("Env.")]
-    return dataclasses.replace(env, **{name: getattr(given, name) for name in names})
 
 
 class _Filmed:

@@ -1,8 +1,8 @@
-"""A run's world model, loaded to be looked at."""
+"""A run's world model, loaded to be asked."""
 
+import math
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,14 @@ from jaxtyping import Array, Int
 from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError
-from simple_rl.data.episodes import INITIAL, EpisodeStore
-from simple_rl.models.model import members_of
-from simple_rl.models.simulator import Dream
-from simple_rl.run import request
-from simple_rl.run.imagination import Learned, World
-from simple_rl.run.state import MODEL_WEIGHTS, new_replay, stored_codecs
+from simple_rl.data.batches import Batch, History
+from simple_rl.data.store import EpisodeStore
+from simple_rl.models.model import Forecast, members_of
+from simple_rl.models.simulator import Simulator
+from simple_rl.run.dataset import Dataset
+from simple_rl.run.settings import stored, stored_codecs
+from simple_rl.run.state import MODEL_WEIGHTS
+from simple_rl.spaces.layouts import vector_of
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
 from simple_rl.storage.counters import Counters
@@ -27,80 +29,71 @@ from simple_rl.trainer.compiling import compiled
 from simple_rl.trainer.static import pinned
 
 
-class Replayed(NamedTuple):
-    """Real steps, and copies of a dream that began alike and took the same actions."""
-
-    start: NDArray[Any]  # [starts, size]
-    observations: NDArray[Any]  # [starts, steps, size]
-    rewards: NDArray[Any]  # [starts, steps]
-    real: NDArray[np.bool_]  # [starts, steps]: False past the episode's end.
-    held_out: NDArray[np.bool_]  # [starts, steps]: whether all the steps so far were.
-    dreamed_observations: NDArray[Any]  # [starts, copies, steps, size]
-    dreamed_rewards: NDArray[Any]  # [starts, copies, steps]
-    dreamed_ends: NDArray[np.bool_]  # [starts, copies, steps]
-
-    def part(self, select: Callable[[Any], NDArray[Any]]) -> "Replayed":
-        """With only this of each observation."""
-        names = "start", "observations", "dreamed_observations"
-        return self._replace(**{name: select(getattr(self, name)) for name in names})
-
-
 class TrainedModel:
     """Only reads, so it is safe beside a live run."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         directory = RunDirectory.existing(path)
-        self.settings, self.codecs = request.stored(directory).settings, stored_codecs(directory)
-        saved = Checkpoints(directory.checkpoints).newest()
-        counters = Counters(**saved.notes) if saved else Counters()
-        trained = counters.local_steps.get("world_model") or self.settings.initial_model
-        if self.settings.model is None or saved is None or not trained or not counters.metrics_size:
+        settings, codecs = stored(directory).settings, stored_codecs(directory)
+        saved, manifest = Checkpoints(directory.checkpoints).newest(), Manifest.read(directory)
+        counters = Counters.of(saved)
+        trained = counters.local_steps.get("world_model") or settings.initial_model
+        if settings.model is None or saved is None or not trained or not counters.metrics_size:
             raise UsageError(f"{path} has no trained world model")
-        template = pinned(self.settings.model.create(self.codecs.layouts, np.random.default_rng(0)))
-        self.members = members_of(self.settings.model)
+        self.settings, self.codecs, self.log = settings, codecs, manifest.log
+        self.members = members_of(settings.model)
         store = EpisodeStore(directory.episodes, counters.episode_sizes)
-        steps = sum(store.steps(epoch) for epoch in range(INITIAL, counters.epoch + 1))
-        manifest = Manifest.read(directory)
-        self.time_limit, self.log = manifest.time_limit, manifest.log
-        self.replay = new_replay(
-            self.settings, self.codecs, steps, store.steps(INITIAL), self.time_limit
-        )
-        for epoch in range(INITIAL, counters.epoch + 1):
-            self.replay.extend(store.records(epoch))
-        self.buffer = self.replay.buffer()
+        self.data = Dataset(settings, codecs, store, manifest.time_limit)
+        self.data.read(last_epoch=counters.epoch)
+        template = pinned(settings.model.create(codecs.layouts, np.random.default_rng(0)))
         weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
-        self.arrays: Learned = jax.device_put(Learned(weights, self.buffer))
-        self.recipe = World.of(self.settings, self.codecs)
+        self.simulator = self.data.simulator(devices.replicate(weights))
 
-    def replayed(self, rows: NDArray[np.int32], steps: int, copies: int) -> Replayed:
-        """An ensemble's members each dream the same number of the copies."""
-        steps = int(steps)
-        copies = -(-copies // self.members) * self.members
-        replay = compiled("replay", _replay, self.recipe, steps, copies)
-        with devices.single_precision():
-            return Replayed(*jax.device_get(replay(self.arrays, rows)))
+    @devices.single_precision()
+    def forecast(
+        self, history: History, actions: Array, given: Array, samples: int = 1, seed: Any = 0
+    ) -> Forecast:
+        """On flat arrays. An ensemble's members each draw the same number of the samples."""
+        samples = math.ceil(samples / self.members) * self.members
+        run = compiled("forecast", _forecast, samples)
+        return run(self.simulator, history, actions, given, seed)  # type: ignore[no-any-return]
+
+    @devices.single_precision()
+    def recorded(self, rows: NDArray[np.int32], steps: int) -> Batch:
+        """The real steps from these rows on, after a history as the model reads it."""
+        read = compiled("recorded", _recorded, int(steps))
+        return jax.device_get(read(self.simulator, rows))  # type: ignore[no-any-return]
+
+    def replayed(self, rows: NDArray[np.int32], steps: int, samples: int) -> tuple[Batch, Forecast]:
+        """Real steps, and the model's forecast from the same start and the same actions."""
+        real = self.recorded(rows, steps)
+        given = vector_of(real.observations) if self.simulator.layout.size else real.actions
+        return real, jax.device_get(self.forecast(real.history, real.actions, given, samples))
+
+    def padded(self, history: History) -> History:
+        """As long as the model reads. What is lacking is as before an episode's start."""
+        frames, blank = self.simulator.frames, self.codecs.action.layout.blank
+        lack = max(frames - history.actions.shape[1] - 1, 0)
+        first = jax.tree.map(lambda x: x[:, 0], history.observations)
+        start = History.first(first, blank * np.nan if self.simulator.masked else blank, lack + 1)
+        both = jax.tree.map(
+            lambda *x: jnp.concatenate(x, axis=1), tuple(start.past), tuple(history)
+        )
+        return History(*both).latest(frames)
 
 
-def _replay(
-    world: World, steps: int, copies: int, learned: Learned, rows: Int[Array, " starts"]
-) -> Any:
-    simulator, table = world.simulator(learned), learned.buffer.table
+def evenly(rows: NDArray[np.int32], count: int) -> NDArray[np.int32]:
+    return np.asarray(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
 
-    def step(dream: Dream, each: tuple[Array, Array]) -> tuple[Dream, Any]:
-        action, number = each
-        dream, prediction = simulator.step(dream, action, devices.key_at(0, number))
-        return dream, (prediction.observation, prediction.reward, prediction.terminated)
 
-    real = table.batch(rows, 1, steps)
-    actions = jnp.repeat(real.actions, copies, axis=0).swapaxes(0, 1)
-    first = simulator.at(jnp.repeat(rows, copies))
-    _, dreamed = jax.lax.scan(step, first, (actions, jnp.arange(steps)))
-    by_start = jax.tree.map(
-        lambda x: x.swapaxes(0, 1).reshape(len(rows), copies, steps, *x.shape[2:]), dreamed
-    )
-    return (
-        *(table.observed(rows), real.observations, real.rewards),
-        jnp.arange(steps) < table.remaining[rows][:, None],
-        jnp.cumprod(real.mask & table.held_out[rows][:, None], axis=1).astype(bool),
-        *by_start,
-    )
+def _forecast(
+    samples: int, simulator: Simulator, history: History, actions: Array, given: Array, seed: Any
+) -> Forecast:
+    return simulator.forecast(history, actions, given, devices.key_at(seed), samples)
+
+
+def _recorded(steps: int, simulator: Simulator, rows: Int[Array, " batch"]) -> Batch:
+    """Its mask ends with the episode, whichever side of the split the steps are on."""
+    table = simulator.buffer.table
+    batch = table.batch(rows, simulator.frames, steps, simulator.masked)
+    return batch._replace(mask=jnp.arange(steps) < table.remaining[rows][:, None])

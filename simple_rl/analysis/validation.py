@@ -1,68 +1,94 @@
-"""The numbers of a report."""
+"""The one validation of a model: open-loop forecasts of held-out steps, beside simple baselines."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from jaxtyping import Float
 
-from simple_rl.analysis.trained_model import Replayed, TrainedModel
-from simple_rl.core.errors import UsageError
+from simple_rl.analysis.trained_model import TrainedModel, evenly
+from simple_rl.data.split import LONGEST_BLOCK, HeldOut
+from simple_rl.models.model import BAND
 from simple_rl.spaces.layouts import frame_of, vector_of
 
-RESAMPLES = 2000
-HORIZON, STARTS, FRAME_STARTS, COPIES = 20, 128, 32, 5
+STRETCHES = 4  # The longest held-out ones, which are run whole.
+STARTS, FRAME_STARTS, SAMPLES, LONGEST_OF_FRAMES = 124, 28, 5, 20
 
-Curves = tuple[NDArray[Any], NDArray[Any]]  # Each is [horizon].
-
-
-def interquartile_mean(values: NDArray[Any]) -> NDArray[np.float64]:
-    """Along the last axis, without the lowest and the highest quarter, rounded down."""
-    count = values.shape[-1]
-    return np.asarray(np.sort(values)[..., count // 4 : count - count // 4].mean(-1))
+Runs = Float[np.ndarray, "runs steps size"]
+Curve = Float[np.ndarray, " steps"]
 
 
-def with_interval(values: list[float]) -> tuple[float, float, float]:
-    """The interquartile mean, and the ends of its 95% percentile bootstrap interval."""
-    resampled = np.random.default_rng(0).choice(values, (RESAMPLES, len(values)))
-    low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
-    return float(interquartile_mean(np.array(values))), float(low), float(high)
+class Validation(NamedTuple):
+    """Of the flat observation, in its own units. What is not known or not held out is NaN."""
+
+    stretches: int  # So many runs come first that each cover a whole stretch.
+    real: Runs
+    mean: Runs
+    margin: Runs  # From the mean to either edge of the 90% band.
+    linear: Runs | None
+    unchanged: Runs  # The persistence forecast, "nothing changes".
+    # By horizon, of the "numbers" and the "images": the model's error, and that of `unchanged`.
+    curves: dict[str, tuple[Curve, Curve]]
+
+    def by_horizon(self, guesses: Runs) -> Float[np.ndarray, "steps size"]:
+        return _rms((guesses - self.real[..., : guesses.shape[-1]]) ** 2)
+
+    def error(self, guesses: Runs) -> Float[np.ndarray, " size"]:
+        return np.asarray(np.sqrt((self.by_horizon(guesses) ** 2).mean(0)))
+
+    @property
+    def coverage(self) -> Float[np.ndarray, " size"]:
+        inside = np.abs(self.mean - self.real) <= self.margin
+        return np.asarray(inside.sum((0, 1)) / np.maximum(np.isfinite(self.real).sum((0, 1)), 1))
 
 
-def error_by_horizon(world: TrainedModel) -> dict[str, Curves]:
-    """Root mean square error of the mean dream, and of saying that nothing changes.
+def validate(world: TrainedModel) -> Validation | None:
+    """None while no step is held out.
 
-    The curves are of the "images" and of the "numbers", as far as an observation has them.
-
-    Real entries count in standard deviations of the data, and pixels in their full range. A wrong
-    class counts 1. Only held-out steps count, so the curves end where a held-out block does.
+    In the curves, a continuous dimension counts in the data's standard deviations, and a pixel in
+    its full range. A wrong discrete value counts 1, and what is given does not count.
     """
-    pool = world.buffer.held_out
-    if not pool.size:
-        raise UsageError("no step is held out yet")
-    rows = np.asarray(pool.rows[: int(pool.size)])
-    layout = world.codecs.observation.layout
-    starts, copies = (FRAME_STARTS, 1) if layout.frame else (STARTS, COPIES)
-    rows = rows[:: -(-len(rows) // starts)]
-    # Always as many, so that runs of one kind share the compiled code.
-    replayed = world.replayed(np.resize(rows, starts), HORIZON, copies)
-    replayed, curves = jax.tree.map(lambda x: x[: len(rows)], replayed), {}
-    if frame := layout.frame:
-        pixels = replayed.part(frame_of).part(lambda x: x.reshape(*x.shape[:-3], -1).astype("f"))
-        curves["images"] = _errors(pixels, np.full(np.prod(frame[:3]), frame.levels - 1.0))
-    if layout.size:
-        deviation = world.replay.statistics().observations.deviation
-        curves["numbers"] = _errors(replayed.part(vector_of), deviation)
-    return curves
+    rows, layout = world.data.buffer.held_out.all(), world.simulator.layout
+    if not len(rows):
+        return None
+    stretches = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    longest = sorted(stretches, key=len, reverse=True)[:STRETCHES]
+    count, samples, steps = (
+        (FRAME_STARTS, 1, LONGEST_OF_FRAMES) if layout.frame else (STARTS, SAMPLES, LONGEST_BLOCK)
+    )
+    starts = np.r_[sorted(x[0] for x in longest), evenly(rows, count + STRETCHES - len(longest))]
+    steps = min(max(len(longest[0]), HeldOut.block or 0), steps)
+    real, found = world.replayed(starts, steps, samples)
+    table = jax.device_get(world.data.buffer.table._replace(observations=None))
+    path = table.order[table.position[starts, None] + np.arange(steps) * real.mask]
+    counts = np.where(np.cumprod(real.mask & table.held_out[path], axis=1), 1, np.nan)[..., None]
+    first = jax.tree.map(
+        lambda x: np.asarray(x)[starts, None], world.data.buffer.table.observations
+    )
+    runs = real.observations, found.mean, first, found.deviation
+    curves: dict[str, Any] = {}
+
+    if layout.frame:
+        truth, *guesses = (frame_of(x) / (layout.frame.levels - 1.0) for x in runs[:3])
+        errors = (((x - truth) ** 2).mean((2, 3, 4))[..., None] * counts for x in guesses)
+        curves["images"] = tuple(_rms(x)[:, 0] for x in errors)
+    truth, mean, unchanged, deviation = (vector_of(x) if layout.size else counts for x in runs)
+    if layout.size and not layout.is_given.all():
+        spread = world.data.replay.statistics().observations.deviation
+        scale = np.pad(np.where(spread > 0, spread, 1), (0, len(layout.classes)), constant_values=1)
+        most = np.where(np.arange(layout.size) < layout.reals, np.inf, 1)
+        errors = (np.minimum(((x - truth) / scale) ** 2, most) * counts for x in (mean, unchanged))
+        curves["numbers"] = tuple(
+            np.sqrt((_rms(x)[:, ~layout.is_given] ** 2).mean(1)) for x in errors
+        )
+    linear: Any = found.linear
+    return Validation(
+        len(longest), truth * counts, mean, BAND * deviation, linear, unchanged, curves
+    )
 
 
-def _errors(replayed: Replayed, deviation: NDArray[Any]) -> Curves:
-    reals, truth, counts = len(deviation), replayed.observations, replayed.held_out.sum(0)
-
-    def error(guesses: NDArray[Any]) -> NDArray[Any]:
-        distance = (guesses.mean(1) - truth)[..., :reals] / np.where(deviation > 0, deviation, 1)
-        wrong = (guesses != truth[:, None])[..., reals:].mean(1)
-        squares = np.concatenate([distance**2, wrong], axis=-1).mean(-1) * replayed.held_out
-        return np.asarray(np.sqrt(squares.sum(0)[counts > 0] / counts[counts > 0]))
-
-    return error(replayed.dreamed_observations), error(replayed.start[:, None, None])
+def _rms(squares: Runs) -> Float[np.ndarray, "steps size"]:
+    """Over the runs, as far ahead as a tenth of them go."""
+    counts = np.isfinite(squares).sum(0)
+    steps = max(int((counts.max(-1) >= max(counts.max() / 10, 1)).sum()), 1)
+    return np.asarray(np.sqrt(np.nansum(squares, 0) / np.maximum(counts, 1))[:steps])

@@ -14,13 +14,23 @@ from pathlib import Path
 from typing import Any
 
 import gin
+import pydantic
 
-from simple_rl.config import ranges
-from simple_rl.config.parsing import MAX_DEPTH, Binding, Config, Reference, literal
+from simple_rl.config.parsing import (
+    MAX_DEPTH,
+    Binding,
+    Config,
+    Reference,
+    literal,
+    preset_with,
+    read,
+)
 from simple_rl.core.errors import UsageError, suggestion
+from simple_rl.storage import migrate
 
 log = logging.getLogger(__name__)
 Target = Callable[..., Any]
+VALIDATION = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
 class Builder:
@@ -47,7 +57,7 @@ class Builder:
             top = statement.module.partition(".")[0]
             found = [x for x in places if (x / f"{top}.py").exists() or (x / top).is_dir()]
             self.folders += [folder for folder in found[:1] if folder not in self.folders]
-        self._bindings = config.bindings
+        self._bindings, self._replaced = config.bindings, config.replaced
         self._targets = {key: self._target_of(key) for key in config.bindings}
 
     def build(self, reference: Reference, scope: str = "", where: str = "", depth: int = 0) -> Any:
@@ -61,7 +71,7 @@ class Builder:
         arguments, bound = {}, self._bound(target, scope)
         for parameter, binding in bound.items():
             value = self._evaluate(binding.value, scope, binding.where, depth)
-            arguments[parameter] = _conform(value, target, f"{prefix}.{parameter}", binding)
+            arguments[parameter] = _validated(value, target, f"{prefix}.{parameter}", binding)
             shown = binding.value if _has_reference(binding.value) else arguments[parameter]
             self.in_force[f"{prefix}.{parameter}"] = literal(shown)
         arguments = _shielded(target, prefix, arguments)
@@ -89,8 +99,8 @@ class Builder:
                 right = f"{homes[0]}/{name}.{parameter}".lstrip("/")
                 raise UsageError(f"{binding.where}: {key} has no effect; did you mean {right}?")
             message = f"{binding.where}: {key} has no effect, as nothing refers to @{name}"
-            if self._targets[key] not in self._built_in:
-                raise UsageError(message)
+            if name not in self._replaced:
+                raise UsageError(message + preset_with(f"@{name}("))
             log.warning(message)  # A config may keep the settings of a part that it swaps out.
 
     def _bound(self, target: Target, scope: str) -> dict[str, Binding]:
@@ -133,7 +143,8 @@ class Builder:
                 for other in self._built_in
                 if isinstance(other, type) and parameter in inspect.signature(other).parameters
             ]
-            hint = suggestion(parameter, parameters) or suggestion(key, elsewhere)
+            renamed = migrate.SETTINGS.get(f"{name}.{parameter}")
+            hint = suggestion(renamed or parameter, parameters) or suggestion(key, elsewhere)
             raise UsageError(f"{where}: {name} has no setting {parameter}{hint}")
         return target
 
@@ -179,17 +190,20 @@ def _defaults(target: Target) -> dict[str, Any]:
     return defaults
 
 
-def _conform(value: Any, target: Target, key: str, binding: Binding) -> Any:
-    if not dataclasses.is_dataclass(target):
+def _validated(value: Any, target: Target, key: str, binding: Binding) -> Any:
+    """As a dataclass's annotation holds it: 1 as 1.0, 1e3 as 1000, a list as a tuple."""
+    if not dataclasses.is_dataclass(target) or binding.where == "default":
         return value
     kind = typing.get_type_hints(target, include_extras=True).get(_split(key)[2], Any)
-    try:
-        return ranges.conform(value, kind)
-    except ranges.Mismatch:
-        raise UsageError(
-            f"{binding.where}: {key} must be {ranges.describe(kind)}, "
-            f"not {literal(binding.value)[:200]}"
-        ) from None
+    try:  # In a list, since pydantic takes no config for a bare dataclass.
+        [valid] = pydantic.TypeAdapter(list[kind], config=VALIDATION).validate_python([value])  # type: ignore[valid-type]
+        if not isinstance(value, bool | str) or type(valid) is type(value):
+            return valid
+        demand = f"should be of the type {type(valid).__name__}"
+    except pydantic.ValidationError as error:
+        demand = ", or ".join(dict.fromkeys(x["msg"].partition(" ")[2] for x in error.errors()))
+        demand += ", written @Name()" * ("instance of" in demand)
+    raise UsageError(f"{binding.where}: {key} {demand}, not {literal(binding.value)[:200]}")
 
 
 def _shielded(target: Target, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -247,3 +261,13 @@ def _importing_from(folders: list[Path]) -> Iterator[None]:
         yield
     finally:
         sys.path[:] = before
+
+
+def overridden(settings: Any, bindings: Sequence[str]) -> Any:
+    """A dataclass of settings, with these bindings of it applied."""
+    config, name = read([], bindings), type(settings).__name__
+    builder = Builder(config, {name: type(settings)})
+    given = builder.build(Reference(name, call=True))
+    builder.check_all_used()
+    names = [key.removeprefix(f"{name}.") for key in config.bindings if key.startswith(f"{name}.")]
+    return dataclasses.replace(settings, **{each: getattr(given, each) for each in names})

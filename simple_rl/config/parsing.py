@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from gin import config_parser
 
 from simple_rl.core.errors import UsageError, suggestion
+from simple_rl.storage import archive, migrate
+from simple_rl.storage.directory import RunDirectory
 
 PRESETS = Path(str(resources.files("simple_rl_configs")))
 MAX_BYTES = 1_000_000  # Of all files together, each counted as often as it is included.
@@ -54,10 +56,20 @@ class Import(NamedTuple):
 class Config:
     bindings: dict[str, Binding] = field(default_factory=dict)  # By `scope/Name.parameter`.
     imports: list[Import] = field(default_factory=list)
+    replaced: set[str] = field(default_factory=set)  # Named by references that were overridden.
+
+    def value(self, key: str, default: Any = None) -> Any:
+        return self.bindings[key].value if key in self.bindings else default
 
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(PRESETS.glob("*.gin"))}
+
+
+def preset_with(text: str) -> str:
+    """A hint at the first preset in which this stands, to end a message with."""
+    found = [name for name, path in presets().items() if text in path.read_text(encoding="utf-8")]
+    return f"; the preset {min(found, key=len)} has it" if found else ""
 
 
 def read(sources: Sequence[Source], bindings: Sequence[str] = ()) -> Config:
@@ -137,6 +149,8 @@ class _Reader:
             raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        if (run := RunDirectory(path.parent)).begun and path == run.config:
+            text = migrate.config(text, archive.read_json(run.manifest)[1])
         self.read_text(text, path, (*includers, path.resolve()))
 
     def read_text(self, text: str, path: Path | None, includers: tuple[Path, ...]) -> None:
@@ -152,7 +166,9 @@ class _Reader:
                     scoped = f"{scope}/{name}" if scope else name
                     table = self.config.bindings if parameter else self.macros
                     key = f"{scoped}.{parameter}" if parameter else scoped
-                    table.pop(key, None)  # So that the table stays in the order of precedence.
+                    old = table.pop(key, None)  # The table stays in the order of precedence.
+                    if old and isinstance(old.value, Reference):
+                        self.config.replaced.add(old.value.name.rpartition("/")[2])
                     table[key] = Binding(value, where, ours, folder)
 
     def finish(self) -> Config:

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+from numpy.typing import NDArray
 
 from simple_rl.spaces.layouts import vector_of
 
@@ -83,13 +85,17 @@ class Batch(NamedTuple):
 
 
 class Sampler(NamedTuple):
-    """Rows to draw from: those of the initial episodes first, then the run's own."""
+    """Rows to draw from, in the order of arrival, and so with the initial episodes first."""
 
     rows: Int[Array, " capacity"]
     size: Int[Array, ""]
     initial_size: Int[Array, ""]
     initial_share: Float[Array, ""]
     recency: Float[Array, ""]  # The chance of one of the run's own rows is its place to this power.
+
+    def all(self) -> NDArray[np.int32]:
+        """On the host."""
+        return np.asarray(self.rows)[: int(self.size)]
 
     def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         side, place = jax.random.uniform(key, (2, count))
@@ -102,17 +108,30 @@ class Sampler(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A row for each observation. That of an episode's last one has a blank action."""
+    """A row for each observation, with the step that began there. The next row has what it led to.
+
+    A segment's last row has a blank action. Where streams take turns, the segments of an episode
+    lie apart, so any other move in time goes through `shifted`.
+    """
 
     observations: Observations  # [capacity, *observation]
     actions: Float[Array, "capacity action"]
     rewards: Float[Array, " capacity"]
     terminated: Bool[Array, " capacity"]
-    age: Int[Array, " capacity"]
-    remaining: Int[Array, " capacity"]  # Steps until the episode ends.
+    age: Int[Array, " capacity"]  # Steps since the episode began.
     held_out: Bool[Array, " capacity"]
     # Where a log has bad readings. `observations` holds the last good one, as a controller would.
-    missing: Bool[Array, "capacity size"] | None = None
+    missing: Bool[Array, "capacity size"] | None
+    # The index, which each buffer gets afresh.
+    remaining: Int[Array, " capacity"] = None  # type: ignore[assignment] # Steps to the end.
+    position: Int[Array, " capacity"] = None  # type: ignore[assignment] # In `order`.
+    order: Int[Array, " capacity"] = None  # type: ignore[assignment] # Episode by episode.
+
+    def shifted(self, rows: Int[Array, "*batch"], steps: Any) -> Int[Array, "*batch"]:
+        """So many steps later or earlier, but no further than the episode goes."""
+        return self.order[
+            self.position[rows] + jnp.clip(steps, -self.age[rows], self.remaining[rows])
+        ]
 
     def observed(self, rows: Int[Array, "*batch"], masked: bool = False) -> Observations:
         """With `masked`, here and below, what is not known is NaN."""
@@ -124,31 +143,31 @@ class Table(NamedTuple):
         )
 
     def history(self, rows: Int[Array, " batch"], frames: int, masked: bool = False) -> History:
-        back = jnp.arange(frames - 1, -1, -1)[None]
-        age = self.age[rows][:, None]
-        last = (rows + self.remaining[rows])[:, None]
-        actions = self.actions[jnp.where(back <= age, rows[:, None] - back, last)[:, :-1]]
+        back, now = jnp.arange(frames - 1, 0, -1), rows[:, None]
+        past, exists = self.shifted(now, -back), back <= self.age[now]
+        actions = self.actions[jnp.where(exists, past, self.shifted(now, self.remaining[now]))]
         return History(
-            self.observed(rows[:, None] - jnp.minimum(back, age), masked),
-            jnp.where((back <= age)[:, :-1, None], actions, jnp.nan) if masked else actions,
+            self.observed(jnp.concatenate([past, now], axis=1), masked),
+            jnp.where(exists[..., None], actions, jnp.nan) if masked else actions,
         )
 
     def batch(
         self, rows: Int[Array, " batch"], frames: int, steps: int = 1, masked: bool = False
     ) -> Batch:
-        ahead = jnp.arange(steps)[None]
-        back = jnp.arange(frames - 1, 0, -1)[None]
-        remaining, side = self.remaining[rows][:, None], self.held_out[rows][:, None]
-        at = rows[:, None] + jnp.minimum(ahead, remaining - 1)
+        ahead, back, now = jnp.arange(steps), jnp.arange(frames - 1, 0, -1), rows[:, None]
+        at, side = (
+            self.shifted(now, jnp.minimum(ahead, self.remaining[now] - 1)),
+            self.held_out[now],
+        )
         return Batch(
             history=self.history(rows, frames, masked),
             actions=self.actions[at],
             observations=self.observed(at + 1, masked),
             rewards=self.rewards[at],
             terminated=self.terminated[at],
-            mask=(ahead < remaining) & (self.held_out[at] == side),
-            history_mask=(back <= self.age[rows][:, None])
-            & (self.held_out[rows[:, None] - back] == side),
+            mask=(ahead < self.remaining[now]) & (self.held_out[at] == side),
+            history_mask=(back <= self.age[now])
+            & (self.held_out[self.shifted(now, -back)] == side),
         )
 
 
@@ -162,19 +181,20 @@ class ConstraintPenalty(NamedTuple):
     rewards: Float[Array, " capacity"]  # The table's, less their cost.
     reward_range: Float[Array, " 2"]
 
-    def excess(self, observation: Any) -> Any:
-        """Of each entry, in standard deviations. For NumPy and JAX alike."""
-        flat = vector_of(observation)
-        return ((flat - self.high).clip(0) + (self.low - flat).clip(0)) * self.inverse
-
     def cost(self, observation: Any) -> Any:
-        """Steepest at the limit, so that no reward is worth even a little past it."""
-        excess = self.excess(observation).clip(0, 5)
+        """`weight * (3 e / (e + 0.05) + 15 e)`, where `e` is the excess in standard deviations.
+
+        It is steepest at the limit, so that no reward pays for going even a little past it.
+        """
+        flat = vector_of(observation)
+        excess = (((flat - self.high).clip(0) + (self.low - flat).clip(0)) * self.inverse).clip(
+            0, 5
+        )
         return self.weight * (3 * excess / (excess + 0.05) + 15 * excess).sum(-1)
 
 
 class Buffer(NamedTuple):
-    """All real experience. Its shapes are fixed, so a fuller one compiles nothing again."""
+    """A snapshot of all real steps so far. Its shapes are fixed, so no later one recompiles."""
 
     table: Table
     training: Sampler
@@ -183,31 +203,31 @@ class Buffer(NamedTuple):
     steps: Sampler  # Training and held-out alike, for a learner that is not judged by either.
     reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.
     has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.
-    evidence: Float[Array, ""]  # How much the steps have shown of what pays, in steps.
+    evidence: Float[Array, ""]  # See `informative_steps`.
     has_endings: Bool[Array, ""]  # Whether an episode has terminated.
     reward_range: Float[Array, " 2"]
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.
     reward_spread: Float[Array, ""]  # How much a step's reward can be expected to vary.
-    fence: ConstraintPenalty | None = None
+    penalty: ConstraintPenalty | None = None
 
-    def fenced(self) -> "Buffer":
+    def penalized(self) -> "Buffer":
         """With the rewards that a learner is to go by."""
-        if self.fence is None:
+        if self.penalty is None:
             return self
-        table = self.table._replace(rewards=self.fence.rewards)
-        return self._replace(table=table, reward_range=self.fence.reward_range)
+        table = self.table._replace(rewards=self.penalty.rewards)
+        return self._replace(table=table, reward_range=self.penalty.reward_range)
 
 
 @dataclass(frozen=True)
-class Windows:
+class WindowSampler:
     """A source of batches for the trainer, whose data is a `Buffer`."""
 
-    pool: Literal["training", "held_out"]
+    split: Literal["training", "held_out"]
     size: int
     frames: int
     steps: int = 1
     masked: bool = False
 
     def __call__(self, buffer: Buffer, key: PRNGKeyArray, step: Int[Array, ""]) -> Batch:
-        rows = getattr(buffer, self.pool).draw(key, self.size)
+        rows = getattr(buffer, self.split).draw(key, self.size)
         return buffer.table.batch(rows, self.frames, self.steps, self.masked)

@@ -14,7 +14,9 @@ from gymnasium.spaces import Box, MultiBinary
 from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError, missing_extra, suggestion
-from simple_rl.data.episodes import EpisodeBatch, Episode, EpisodeStore
+from simple_rl.data.episodes import EpisodeBatch, joined
+from simple_rl.data.split import HELD_OUT
+from simple_rl.data.store import EpisodeStore
 from simple_rl.spaces import images, structure
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.fields import Field, MaskField
@@ -28,7 +30,11 @@ ENDS = [Field(name, (), MultiBinary(())) for name in ("terminations", "truncatio
 D4RL = {"terminations": "terminals", "truncations": "timeouts"}
 HDF5 = (".h5", ".hdf5", ".hdf")
 TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet")
-BUNDLE_BYTES = 16_000_000
+BATCH_BYTES = 16_000_000
+
+
+def stored_episodes(run: RunDirectory) -> EpisodeStore:
+    return EpisodeStore(run.episodes, read_counters(run).episode_sizes)
 
 
 def read_episodes(source: str, codecs: Codecs) -> list[EpisodeBatch]:
@@ -36,7 +42,9 @@ def read_episodes(source: str, codecs: Codecs) -> list[EpisodeBatch]:
     path = Path(source).expanduser()
     try:
         if path.is_dir():
-            found = list(_bundled(_from_run(RunDirectory.existing(path)), codecs))
+            found = list(
+                _checked(joined(stored_episodes(RunDirectory.existing(path)).batches()), codecs)
+            )
         elif path.suffix.lower() in TABLES:
             raise ValueError(
                 "it is a table. Give it with --log, and name its columns in Log.actions and "
@@ -46,7 +54,7 @@ def read_episodes(source: str, codecs: Codecs) -> list[EpisodeBatch]:
             with _arrays_in(path) as arrays:
                 found = [_from_steps(arrays, codecs)]
         else:
-            found = list(_bundled(_from_minari(source, codecs), codecs))
+            found = list(_checked(_from_minari(source, codecs), codecs))
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use the episodes of {source}: {error}") from error
     if not any(each.steps for each in found):
@@ -54,24 +62,26 @@ def read_episodes(source: str, codecs: Codecs) -> list[EpisodeBatch]:
     return found
 
 
-def _bundled(records: Iterable[Episode | EpisodeBatch], codecs: Codecs) -> Iterator[EpisodeBatch]:
-    def checked(bundle: EpisodeBatch) -> EpisodeBatch:
-        arrays = _take(bundle.arrays, codecs.observation.fields, bundle.steps + len(bundle.lengths))
-        arrays |= _take(bundle.arrays, [*codecs.action.fields, REWARDS], bundle.steps)
-        return bundle._replace(arrays=arrays)
+def _checked(batches: Iterable[EpisodeBatch], codecs: Codecs) -> Iterator[EpisodeBatch]:
+    """In fewer and larger batches."""
+
+    def merged() -> EpisodeBatch:
+        batch = EpisodeBatch.concatenate(waiting)
+        arrays = _take(batch.arrays, codecs.observation.fields, batch.steps + len(batch.lengths))
+        arrays |= _take(batch.arrays, [*codecs.action.fields, REWARDS], batch.steps)
+        return batch._replace(arrays=arrays)
 
     waiting, size = [], 0
-    for record in records:
-        if isinstance(record, EpisodeBatch):
-            yield checked(record)
-        elif record.steps:
-            waiting.append(record)
-            size += sum(array.nbytes for array in record.arrays.values())
-        if size > BUNDLE_BYTES:
-            yield checked(EpisodeBatch.of(waiting))
+    for batch in (each for each in batches if each.steps):
+        waiting.append(
+            batch._replace(arrays={x: y for x, y in batch.arrays.items() if x != HELD_OUT})
+        )
+        size += sum(array.nbytes for array in batch.arrays.values())
+        if size > BATCH_BYTES:
+            yield merged()
             waiting, size = [], 0
     if waiting:
-        yield checked(EpisodeBatch.of(waiting))
+        yield merged()
 
 
 def _take(arrays: Mapping[str, Any], fields: list[Field], steps: int, prefix: str = "") -> Arrays:
@@ -98,10 +108,6 @@ def _take(arrays: Mapping[str, Any], fields: list[Field], steps: int, prefix: st
                 else f"{name}: {error}"
             ) from error
     return taken
-
-
-def _from_run(directory: RunDirectory) -> Iterator[Episode | EpisodeBatch]:
-    return EpisodeStore(directory.episodes, read_counters(directory).episode_sizes).records()
 
 
 @contextmanager
@@ -175,7 +181,7 @@ def _check_gaps(
     )
 
 
-def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
+def _from_minari(name: str, codecs: Codecs) -> Iterator[EpisodeBatch]:
     try:
         from minari.dataset.minari_storage import MinariStorage
         from minari.storage.datasets_root_dir import get_dataset_path
@@ -213,4 +219,4 @@ def _from_minari(name: str, codecs: Codecs) -> Iterator[Episode]:
         arrays = codecs.observation.split(each["observations"], (steps + 1,))
         arrays |= codecs.action.split(each["actions"], (steps,))
         arrays["rewards"] = np.asarray(each["rewards"])
-        yield Episode(arrays, any(each["terminations"][-1:]), any(each["truncations"][-1:]))
+        yield EpisodeBatch.one(arrays, *(any(each[x.name][-1:]) for x in ENDS))

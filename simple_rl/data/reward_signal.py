@@ -1,29 +1,32 @@
-"""How much the rewards so far have shown of what pays. A learner explores until they have."""
+"""How informative the rewards so far have been. SAC's exploration weight decays with it."""
 
 import numpy as np
 from jaxtyping import Float
 
-RARE_WORTH = 10  # A rare reward tells as much as so many steps of a dense one.
+RARE_WEIGHT = 10  # A rare reward is as informative as so many steps of a dense one.
 FIRST_STEPS = 250  # Enough to spare most tasks a fit to all their steps.
 
 Rewards = Float[np.ndarray, " steps"]
-Actions = Float[np.ndarray, "steps reals"]
+Controls = Float[np.ndarray, "steps reals"]
 
 
-def evidence(rewards: Rewards, actions: Actions, has_endings: bool) -> float:
-    """Where most steps pay alike, only the others count, unless an ending makes each one matter.
+def informative_steps(rewards: Rewards, actions: Controls, has_endings: bool) -> float:
+    """`min(RARE_WEIGHT * events, steps)`, where an event is a change to a non-median reward.
 
-    A reward that merely goes on counts once, or one lucky start would end all exploring.
+    A reward that merely goes on counts once, or one lucky start would end all exploration. Where
+    episodes terminate, a constant reward is informative too, so every step counts.
     """
-    if not has_endings and all(_only_effort(rewards[:n], actions[:n]) for n in (FIRST_STEPS, None)):
+    if not has_endings and all(
+        _is_control_cost(rewards[:n], actions[:n]) for n in (FIRST_STEPS, None)
+    ):
         return 0.0
     usual = np.median(rewards) if len(rewards) else 0
-    news = (rewards != usual) & (np.diff(rewards, prepend=usual) != 0)
-    telling = len(rewards) if has_endings and usual else np.count_nonzero(news)
-    return float(min(RARE_WORTH * telling, len(rewards)))
+    changed = (rewards != usual) & (np.diff(rewards, prepend=usual) != 0)
+    events = len(rewards) if has_endings and usual else np.count_nonzero(changed)
+    return float(min(RARE_WEIGHT * events, len(rewards)))
 
 
-def _only_effort(rewards: Rewards, actions: Actions) -> bool:
+def _is_control_cost(rewards: Rewards, actions: Controls) -> bool:
     """A cost on the actions' size differs at each step, and yet tells nothing of any goal."""
     sizes = np.hstack(
         [np.ones((len(actions), 1)), np.abs(actions), np.square(actions, dtype=float)]

@@ -1,4 +1,4 @@
-"""One env as the trainer sees it: watched for its time, for its death, and for a stop signal."""
+"""The trainer's side of one env: watched for its time, for its death, and for a stop signal."""
 
 import logging
 import math
@@ -20,9 +20,11 @@ WATCH_SECONDS = 0.1
 class EnvClient:
     """The env is made when it is first needed, and again after `close`."""
 
-    def __init__(self, host: Callable[[], Transport], make: Callable[[], GymEnv], settings: Env) -> None:
-        self._new_host, self._make, self._settings = host, make, settings
-        self._host: Transport | None = None
+    def __init__(
+        self, transport: Callable[[], Transport], make: Callable[[], GymEnv], settings: Env
+    ) -> None:
+        self._new_transport, self._make, self._settings = transport, make, settings
+        self._transport: Transport | None = None
         self._closing = threading.Lock()
         self._slowest_step = 0.0  # In seconds.
         self.steps = 0  # Every call of the env's `step`, whatever came of it.
@@ -59,14 +61,14 @@ class EnvClient:
 
     def step(self, action: Any) -> Any:
         self.stands_at = None
-        host, began = self._opened(), time.monotonic()
+        transport, began = self._opened(), time.monotonic()
         self.steps += 1
-        result = self._ask(host, "step", action, self._settings.step_seconds)
+        result = self._ask(transport, "step", action, self._settings.step_seconds)
         self._slowest_step = max(self._slowest_step, time.monotonic() - began)
         return result
 
-    def judge(self, achieved: Any, desired: Any) -> Any:
-        return self._ask(self._opened(), "judge", (achieved, desired))
+    def goal_reward(self, achieved: Any, desired: Any) -> Any:
+        return self._ask(self._opened(), "goal_reward", (achieved, desired))
 
     def render(self) -> Any:
         return self._ask(self._opened(), "render", None)
@@ -74,35 +76,42 @@ class EnvClient:
     def close(self) -> None:
         """Whichever thread calls it, it returns once the env is closed."""
         with self._closing, stop.shielding(self._settings.grace_seconds):
-            host, self._host, self._foreseen, self.stands_at = self._host, None, None, None
+            transport, self._transport, self._foreseen, self.stands_at = (
+                self._transport,
+                None,
+                None,
+                None,
+            )
             try:
-                if host:
-                    host.close()
+                if transport:
+                    transport.close()
             except Error as error:
                 log.warning("closing the env failed: %s", error)
 
     def _opened(self) -> Transport:
-        if self._host is None:
-            self._host = self._new_host()
+        if self._transport is None:
+            self._transport = self._new_transport()
             try:
-                self._description = self._ask(self._host, "make", self._make)
+                self._description = self._ask(self._transport, "make", self._make)
             except BaseException:
                 self.close()
                 raise
-        return self._host
+        return self._transport
 
-    def _ask(self, host: Transport, method: str, argument: Any, limit: float | None = None) -> Any:
+    def _ask(
+        self, transport: Transport, method: str, argument: Any, limit: float | None = None
+    ) -> Any:
         began, patience = time.monotonic(), self._patience(method)
         with stop.granting(patience):
-            host.send(method, argument)
-            while not host.ready(WATCH_SECONDS):
+            transport.send(method, argument)
+            while not transport.ready(WATCH_SECONDS):
                 given_up = min(stop.requested_at, self.abandoned_at) + patience
                 if stop.hurried or time.monotonic() > given_up:
                     log.warning("the env's %s did not return in time for the stop", method)
                     raise Interrupted
                 if limit and time.monotonic() > began + limit:
                     raise EnvError(f"its {method} took longer than Env.step_seconds = {limit:g}")
-            return host.receive()
+            return transport.receive()
 
     def _patience(self, method: str) -> float:
         """An env that is only half made cannot be closed, and a slow step is no hung one."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simple_rl.data.episodes import Episode
-from simple_rl.envs.stepping import Earlier, Step, Steppable, begun, stepped
+from simple_rl.data.episodes import EpisodeBatch, Step
+from simple_rl.envs.stepping import Earlier, Steppable, begun, stepped
 from simple_rl.spaces.codec import Codec, Codecs
 from simple_rl.storage.archive import Arrays
 
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
 
 
 def first_difference(
-    env: Steppable, codecs: Codecs, episode: Episode, seed: int, name: str
+    env: Steppable, codecs: Codecs, episode: EpisodeBatch, seed: int, name: str
 ) -> Difference | None:
     """Takes the episode again. If nothing differs, the env stands at its end."""
     seen = begun(env, codecs, seed, name)
@@ -38,7 +38,7 @@ def first_difference(
     return None
 
 
-def difference(step: Step, episode: Episode, index: int) -> Difference | None:
+def difference(step: Step, episode: EpisodeBatch, index: int) -> Difference | None:
     if not (_agree(step.observation, episode, index) and _agree(step.action, episode, index)):
         return Difference(index, "begins at another observation")
     if not _agree(step.next_observation, episode, index + 1):
@@ -47,20 +47,18 @@ def difference(step: Step, episode: Episode, index: int) -> Difference | None:
     if not math.isclose(step.reward, paid, rel_tol=1e-6):
         return Difference(index, f"paid {paid:g}, and now pays {step.reward:g}", True)
     last = index + 1 == episode.steps
-    if (step.terminated, step.truncated) != (
-        last and episode.terminated,
-        last and episode.truncated,
-    ):
+    ends = last and episode.terminated[0], last and episode.truncated[0]
+    if (step.terminated, step.truncated) != ends:
         return Difference(index, "differs in whether it ends the episode", True)
     return None
 
 
-def values_at(episode: Episode, codec: Codec, index: int) -> Arrays:
+def values_at(episode: EpisodeBatch, codec: Codec, index: int) -> Arrays:
     """One step's observation or action."""
     return {field.name: episode.arrays[field.name][index] for field in codec.fields}
 
 
-def latest_steps(episode: Episode, codecs: Codecs, count: int) -> Earlier:
+def latest_steps(episode: EpisodeBatch, codecs: Codecs, count: int) -> Earlier:
     return [
         (
             codecs.observation.encode_one(values_at(episode, codecs.observation, index)),
@@ -70,5 +68,5 @@ def latest_steps(episode: Episode, codecs: Codecs, count: int) -> Earlier:
     ]
 
 
-def _agree(values: Arrays, episode: Episode, index: int) -> bool:
+def _agree(values: Arrays, episode: EpisodeBatch, index: int) -> bool:
     return all(np.array_equal(x, episode.arrays[name][index]) for name, x in values.items())

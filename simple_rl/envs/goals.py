@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+from simple_rl.spaces.structure import ACHIEVED, DESIRED
 
 
 def has_goals(env: gymnasium.Env[Any, Any]) -> bool:
@@ -17,7 +17,7 @@ def has_goals(env: gymnasium.Env[Any, Any]) -> bool:
     return alike and env.has_wrapper_attr("compute_reward")
 
 
-def judged(
+def relabelled(
     env: gymnasium.Env[Any, Any], achieved: NDArray[Any], desired: NDArray[Any]
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """Each step's reward and termination. One at a time, as not every env takes a batch."""

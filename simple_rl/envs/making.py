@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium
 
-from simple_rl.config.ranges import Count, Depth, Positive, Weight
+from simple_rl.config.types import Count, Depth, Positive, Weight
 from simple_rl.core.errors import Error, Interrupted, UsageError, missing_extra, suggestion
 from simple_rl.envs import games, wrappers
 
@@ -36,14 +36,7 @@ class Env:
     step_seconds: Positive | None = None
     retries: Count = 0
     grace_seconds: Weight = 60.0  # For `close`, and for hardware to finish its step at a stop.
-    resources: dict[str, Any] | None = None  # Of each copy on Ray, such as {'CPU': 2}.
-
-    def __post_init__(self) -> None:
-        for name, amount in (self.resources or {}).items():
-            if not isinstance(name, str) or type(amount) not in (int, float) or amount < 0:
-                raise ValueError(
-                    f"resources must give names their amounts, not {name!r}: {amount!r}"
-                )
+    resources: dict[str, Weight] | None = None  # Of each copy on Ray, such as {'CPU': 2}.
 
     @property
     def patience(self) -> float:
@@ -70,24 +63,6 @@ def anchored(env_id: str, folder: Path) -> str:
         return env_id
     path = Path(file).expanduser()
     return f"{(folder / path if (folder / path).exists() else path).resolve()}:{name}"
-
-
-def is_callers(settings: Env, factory: Factory | None) -> bool:
-    """Whether the env may lean on the state of the program that asks for it."""
-    if factory or settings.legacy_gym:
-        return bool(factory) or "gym" in sys.modules
-    if not _is_plain([settings.kwargs, settings.reset_options]):
-        return True
-    spec = next((x for x in gymnasium.registry.values() if settings.id in (x.id, x.name)), None)
-    if spec is None or spec.namespace in games.FAMILIES or games.is_atari(spec.id):
-        return False
-    return not str(spec.entry_point).startswith("gymnasium.")
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, int | float | str)
 
 
 def maker(settings: Env, factory: Factory | None = None) -> Callable[[], GymEnv]:
@@ -143,9 +118,7 @@ def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
             if extra in str(error).lower():
                 raise missing_extra(f"the env {settings.id}", extra) from error
         raise UsageError(f"the env {settings.id} lacks a package: {error}") from error
-    except Error:
-        raise
-    except Interrupted:
+    except (Error, Interrupted):
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, TypeError) and any(

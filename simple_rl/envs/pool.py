@@ -1,4 +1,4 @@
-"""Runs jobs on copies of the real env, and does them again where a copy was lost."""
+"""A pool of copies of the real env. It runs jobs on them, and again where a copy was lost."""
 
 import functools
 import logging
@@ -17,7 +17,7 @@ from simple_rl.core.signals import stop
 from simple_rl.envs import making
 from simple_rl.envs.client import EnvClient
 from simple_rl.envs.making import Env, EnvError, Factory
-from simple_rl.envs.transport import Transport, InProcess, Lost, NoRoom, Worker
+from simple_rl.envs.transport import InProcess, Lost, NoRoom, Transport, Worker
 
 log = logging.getLogger(__name__)
 MOST_LOSSES = 3  # Of a repeatable env's process, in a row. Each is made good unasked.
@@ -29,15 +29,15 @@ Job = Callable[[EnvClient], Iterator[Result]]
 
 
 class EnvPool:
-    """Hosts only step envs. Actions are chosen here, so their number and place change no result."""
+    """Workers only step envs. Actions are chosen here, so no result depends on the workers."""
 
     def __init__(
         self, settings: Env, factory: Factory | None = None, ray: str | None = None
     ) -> None:
         self.settings, self._stack = settings, ExitStack()
-        self._host: Callable[[], Transport] = functools.partial(Worker, settings)
+        self._transport: Callable[[], Transport] = functools.partial(Worker, settings)
         self._room, self.remote, self._here = math.inf, bool(ray), False
-        self.instances: list[EnvClient] = []
+        self.clients: list[EnvClient] = []
         self._made: list[EnvClient] = []  # Also those that were dropped, and the spare.
         if factory is None:
             making.check_named(settings, registered=False)
@@ -48,10 +48,9 @@ class EnvPool:
             self._stack.callback(stop.closers.remove, self._close_envs)
             there = self._join(ray) if ray else settings
             self._make = making.maker(there, factory)
-            stays = making.is_callers(settings, factory)
-            self._here = settings.in_process or (stays and not (ray or settings.step_seconds))
-            first = self._instance()
-            self.instances = [first]
+            self._here = settings.in_process or bool(factory and not (ray or settings.step_seconds))
+            first = self._client()
+            self.clients = [first]
             self.spaces = first.describe()
         except BaseException:
             self.close()
@@ -61,34 +60,34 @@ class EnvPool:
         from simple_rl.envs.ray_cluster import Cluster
 
         cluster = self._stack.enter_context(closing(Cluster(address, self.settings)))
-        self._host = functools.partial(cluster.host, self.settings)
+        self._transport = functools.partial(cluster.transport, self.settings)
         self._room = cluster.room(self.settings.resources or {})
         return cluster.settings_there(self.settings)
 
-    def _instance(self) -> EnvClient:
+    def _client(self) -> EnvClient:
         self._made.append(
-            EnvClient(InProcess if self._here else self._host, self._make, self.settings)
+            EnvClient(InProcess if self._here else self._transport, self._make, self.settings)
         )
         return self._made[-1]
 
     @property
     def steps(self) -> int:
-        return sum(instance.steps for instance in self._made)
+        return sum(client.steps for client in self._made)
 
     @functools.cached_property
     def spare(self) -> EnvClient | None:
         """A further copy, if there can be one, so that the others may stay where they stand."""
         if not self.settings.repeatable or self.settings.in_process:
             return None
-        if len(self.instances) >= self._room:
+        if len(self.clients) >= self._room:
             return None
-        spare = self._instance()
+        spare = self._client()
         try:
             spare.describe()
         except EnvError as error:
             log.info("no further copy of the env could be made: %s", error)
             return None
-        if self._here and spare.identity == self.instances[0].identity:
+        if self._here and spare.identity == self.clients[0].identity:
             self._made.remove(spare)  # The factory gave the same env again, so it stays open.
             return None
         return spare
@@ -98,19 +97,24 @@ class EnvPool:
         count = 1 if self.settings.in_process else int(min(count, self._room))
         if count > 1 and self._here:
             self._here = False
-            self.instances.pop().close()
-        while len(self.instances) < count:
-            self.instances.append(self._instance())
+            self.clients.pop().close()
+        while len(self.clients) < count:
+            self.clients.append(self._client())
 
     def run(
         self, jobs: Sequence[Job[Result]], on: EnvClient | None = None
     ) -> Generator[Result, None, None]:
-        """What the jobs yield, as it comes. Each instance begins with the job of its own number."""
+        """What the jobs yield, as it comes. Each client begins with the job of its own number."""
         waiting = deque(jobs)
-        while waiting and len(self.instances) > 1 and not on:
+        while waiting and len(self.clients) > 1 and not on:
             yield from self._side_by_side(waiting)
         for job in waiting:
-            yield from self.persisting(job, on or self.instances[0])
+            yield from self.persisting(job, on or self.clients[0])
+
+    def goal_reward(self, achieved: Any, desired: Any) -> Any:
+        """The rewards and terminations of these pairs of goals, by the env's own rules."""
+        [found] = self.run([lambda env: iter([env.goal_reward(achieved, desired)])])
+        return found
 
     def persisting(self, job: Job[Result], env: EnvClient) -> Iterator[Result]:
         """The job, on an env that is made anew after each failure that may be retried."""
@@ -145,12 +149,12 @@ class EnvPool:
             except NoRoom as error:
                 assert job is not None
                 waiting.append(job)
-                self.instances.remove(env)
-                results.put(_FINISHED if self.instances else error)
+                self.clients.remove(env)
+                results.put(_FINISHED if self.clients else error)
             except BaseException as error:
                 results.put(error)
 
-        envs = self.instances[: len(waiting)]
+        envs = self.clients[: len(waiting)]
         pairs = [(env, waiting.popleft()) for env in envs]
         threads = [threading.Thread(target=work, args=pair, daemon=True) for pair in pairs]
         for thread in threads:
@@ -175,11 +179,11 @@ class EnvPool:
 
     def _close_envs(self) -> None:
         with ThreadPoolExecutor(max(len(self._made), 1)) as threads:
-            for instance in self._made:
+            for client in self._made:
                 if self._here:  # In this thread, which may be the one that made it.
-                    instance.close()
+                    client.close()
                 else:
-                    threads.submit(instance.close)
+                    threads.submit(client.close)
 
 
 class PoolCache:
@@ -190,9 +194,8 @@ class PoolCache:
         self._envs: EnvPool | None = None
 
     def __call__(self, settings: Env) -> EnvPool:
-        if self._envs is None or repr(self._envs.settings) != repr(
-            settings
-        ):  # Arrays have no plain ==.
+        # By their text, since arrays among the arguments have no plain ==.
+        if self._envs is None or repr(self._envs.settings) != repr(settings):
             self.close()
             self._envs = EnvPool(settings, self.factory, self._ray)
         return self._envs

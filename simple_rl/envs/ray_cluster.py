@@ -17,7 +17,7 @@ from simple_rl.core.errors import UsageError, missing_extra
 from simple_rl.core.signals import stop
 from simple_rl.envs.making import Env
 from simple_rl.envs.server import EnvServer
-from simple_rl.envs.transport import Transport, Lost, NoRoom, decoded, encoded
+from simple_rl.envs.transport import Lost, NoRoom, Transport, decoded, encoded
 
 os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # The signals are ours.
 try:
@@ -64,7 +64,7 @@ class Cluster:
         )
         return sum(fitting) if wanted else math.inf
 
-    def host(self, settings: Env) -> Transport:
+    def transport(self, settings: Env) -> Transport:
         if not self.room(resources := settings.resources or {}):
             raise NoRoom(
                 f"no node of the Ray cluster has Env.resources = {resources}; together they have "

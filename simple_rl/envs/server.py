@@ -1,4 +1,4 @@
-"""An open env, wherever it lives. It answers requests with plain values, and fails with `Error`."""
+"""The side that holds an env. It answers requests with plain values, and fails with `Error`."""
 
 import os
 import pickle
@@ -98,8 +98,8 @@ class EnvServer:
             return {MASK: _plain(self._env.get_wrapper_attr("action_masks")())}
         return {}
 
-    def _judge(self, pair: tuple[Any, Any]) -> Any:
-        return goals.judged(self._env, *pair)
+    def _goal_reward(self, pair: tuple[Any, Any]) -> Any:
+        return goals.relabelled(self._env, *pair)
 
     def _render(self, _: None) -> Any:
         return wrappers.rendered(self._env)

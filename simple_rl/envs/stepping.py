@@ -1,19 +1,20 @@
-"""Plays one episode in a real env, and checks all that the env returns."""
+"""Steps a real env through one episode, and checks all that the env returns."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.core import seeds
 from simple_rl.core.signals import stop
+from simple_rl.data.episodes import Step
 from simple_rl.envs.making import EnvError
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.fields import LARGEST
-from simple_rl.spaces.layouts import Layout
+from simple_rl.spaces.layouts import Layout, vector_of
 from simple_rl.spaces.structure import MASK
 from simple_rl.storage.archive import Arrays
 
@@ -27,6 +28,8 @@ class BadValue(EnvError):
 
 
 class Behavior(Protocol):
+    """A behaviour policy: whatever chooses the actions in a real env."""
+
     def __call__(self, seed: int, earlier: Earlier = (), /) -> PolicyFunction:
         """Begins an episode, or takes one up."""
 
@@ -36,53 +39,26 @@ class Steppable(Protocol):
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]: ...
 
 
-class Step(NamedTuple):
-    observation: Arrays
-    action: Arrays
-    reward: float
-    next_observation: Arrays
-    terminated: bool
-    truncated: bool  # By the env itself, as at its time limit.
-
-
 def random_behavior(actions: Layout, longest_hold: int = 1) -> Behavior:
-    """Holds a uniform action for n steps, with a chance that falls as 1 / n**2.
-
-    Fresh actions at every step mostly cancel out, and so reach little of a physical system.
+    """Uniform actions, each held for n steps with `P(n) ~ 1 / n**2`, as in ez-greedy exploration
+    (Dabney et al., 2021). Fresh ones at every step mostly cancel out in a physical system.
     """
+    limits, cuts = actions.filter, np.cumsum(actions.classes)[:-1]
+
+    def draw(generator: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
+        return generator.uniform(-1, 1, actions.reals), generator.random(sum(actions.classes))
 
     def begin(seed: int, earlier: Earlier = ()) -> PolicyFunction:
-        generator = np.random.default_rng(seed)
-        previous = earlier[-1][1] if earlier else actions.blank
-        wishes = held(actions.uniform, generator, longest_hold)
+        draws = held(draw, np.random.default_rng(seed), longest_hold)
 
-        def choose(observation: NDArray[Any]) -> NDArray[Any]:
-            nonlocal previous
-            previous = _permitted(actions, next(wishes), previous, observation, generator)
-            return previous
+        def act(observation: NDArray[Any]) -> NDArray[Any]:
+            reals, scores = next(draws)
+            parts = np.split(limits.masked(scores, vector_of(observation)), cuts)
+            return np.array([*reals, *(x.argmax() for x in parts if x.size)], np.float32)
 
-        return choose
+        return act
 
     return begin
-
-
-def _permitted(
-    layout: Layout,
-    wish: NDArray[Any],
-    previous: NDArray[Any],
-    observation: NDArray[Any],
-    generator: np.random.Generator,
-) -> NDArray[Any]:
-    """As near to the wish as the rates allow, and with a masked class drawn anew."""
-    action = wish.copy()
-    if layout.rates:
-        action[: layout.reals] = action[: layout.reals].clip(*layout.window(previous))
-    if layout.mask:
-        rows = np.split(layout.allowed(observation), np.cumsum(layout.classes)[:-1])
-        for entry, allowed in enumerate(rows, layout.reals):
-            if not allowed[int(action[entry])]:
-                action[entry] = generator.choice(np.flatnonzero(allowed))
-    return action
 
 
 def held(
@@ -96,8 +72,8 @@ def play(
     env: Steppable, codecs: Codecs, behavior: Behavior, seed: int, limit: int, name: str
 ) -> Iterator[Step]:
     """Up to `limit` steps. `name` tells the user which episode it was if the env fails."""
-    choose = behavior(seeds.derive(seed, "actions"))
-    return play_on(env, codecs, choose, begun(env, codecs, seed, name), range(limit), name)
+    policy = behavior(seeds.derive(seed, "actions"))
+    return play_on(env, codecs, policy, begun(env, codecs, seed, name), None, range(limit), name)
 
 
 def begun(env: Steppable, codecs: Codecs, seed: int, name: str) -> Arrays:
@@ -109,11 +85,25 @@ def begun(env: Steppable, codecs: Codecs, seed: int, name: str) -> Arrays:
 
 
 def play_on(
-    env: Steppable, codecs: Codecs, choose: PolicyFunction, observation: Arrays, steps: range, name: str
+    env: Steppable,
+    codecs: Codecs,
+    policy: PolicyFunction,
+    observation: Arrays,
+    previous: Arrays | None,
+    steps: range,
+    name: str,
 ) -> Iterator[Step]:
+    """From this observation, which the `previous` action led to. All actions pass the filter."""
+    seeing, acting = codecs
+    limits = acting.filter()
     for index in steps:
-        action = codecs.action.decode(choose(codecs.observation.encode_one(observation)))
-        yield (step := stepped(env, codecs, observation, action, f"{name}, step {index}"))
+        proposed = limits.decode(policy(seeing.encode_one(observation)))
+        previous = acting.unflatten(limits(proposed, previous and acting.flatten(previous)))
+        yield (
+            step := stepped(
+                env, codecs, observation, acting.member(previous), f"{name}, step {index}"
+            )
+        )
         if step.terminated or step.truncated:
             return
         observation = step.next_observation

@@ -1,4 +1,4 @@
-"""Where an env can live. Local workers are here, and Ray's actors in `actors.py`."""
+"""Carries requests to an env's server: in this process, or in a worker. Ray is in `ray_cluster`."""
 
 import abc
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from simple_rl.core.errors import Error
+from simple_rl.core.errors import Error, UsageError
 from simple_rl.envs.making import Env, EnvError
 from simple_rl.envs.server import InProcessServer
 
@@ -46,7 +46,12 @@ class Transport(abc.ABC):
 
 
 def encoded(method: str, argument: Any) -> bytes:
-    return (cloudpickle if method == "make" else pickle).dumps((method, argument))  # type: ignore[no-any-return]
+    try:
+        return bytes((cloudpickle if method == "make" else pickle).dumps((method, argument)))
+    except (TypeError, pickle.PicklingError) as error:
+        raise UsageError(
+            f"the env cannot be sent to a worker process: {error}. Set Env.in_process = True"
+        ) from error
 
 
 def decoded(reply: bytes) -> Any:
@@ -57,7 +62,7 @@ def decoded(reply: bytes) -> Any:
 
 class InProcess(Transport):
     def __init__(self) -> None:
-        self._hosted = InProcessServer()
+        self._server = InProcessServer()
 
     def send(self, method: str, argument: Any) -> None:
         self._request = method, argument
@@ -66,10 +71,10 @@ class InProcess(Transport):
         return True
 
     def receive(self) -> Any:
-        return self._hosted.answer(*self._request)
+        return self._server.answer(*self._request)
 
     def close(self) -> None:
-        self._hosted.answer("close", None)
+        self._server.answer("close", None)
 
 
 class Worker(Transport):
@@ -80,11 +85,11 @@ class Worker(Transport):
         with theirs, watched:
             ends = watched.fileno(), theirs.fileno()
             numbers = map(str, [*ends, settings.patience, settings.grace_seconds])
-            self._keeper = subprocess.Popen(
+            self._watchdog = subprocess.Popen(
                 [sys.executable, "-c", WORKER, *numbers, *map(os.path.abspath, sys.path)],
                 pass_fds=ends,
                 stdout=2 if sys.stdout is sys.stderr else None,
-                start_new_session=True,  # So that what kills our process group spares the keeper.
+                start_new_session=True,  # So that what kills our process group spares the watchdog.
             )
 
     def send(self, method: str, argument: Any) -> None:
@@ -92,14 +97,14 @@ class Worker(Transport):
             self._connection.send_bytes(encoded(method, argument))
 
     def ready(self, seconds: float) -> bool:
-        return self._connection.poll(seconds) or self._keeper.poll() is not None
+        return self._connection.poll(seconds) or self._watchdog.poll() is not None
 
     def receive(self) -> Any:
         with suppress(EOFError, OSError):
-            if self._keeper.returncode is None:
+            if self._watchdog.returncode is None:
                 return decoded(self._connection.recv_bytes())
         self.close()
-        code = self._keeper.returncode
+        code = self._watchdog.returncode
         number = -code if code < 0 else code - 128
         if number == signal.SIGKILL or (code < 0 and number == signal.SIGTERM):
             raise Lost("its process was killed, as when a machine runs out of memory")
@@ -111,6 +116,6 @@ class Worker(Transport):
             return
         self._connection.close()
         self._lifeline.close()
-        self._keeper.wait()
-        with suppress(OSError):  # In case the keeper itself was killed.
-            os.killpg(self._keeper.pid, signal.SIGKILL)
+        self._watchdog.wait()
+        with suppress(OSError):  # In case the watchdog itself was killed.
+            os.killpg(self._watchdog.pid, signal.SIGKILL)

@@ -1,6 +1,6 @@
 """Sees to it that a worker, and all that it starts, ends when the trainer does.
 
-The keeper is a process of its own, because a worker that is stuck in C can do nothing.
+The watchdog is a process of its own, because a worker that is stuck in C can do nothing.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ SET_DEATH_SIGNAL, SET_SUBREAPER = 1, 36  # Options of Linux's prctl.
 
 
 @contextmanager
-def kept(lifeline: int, connection: int, patience: float, grace: float) -> Iterator[None]:
+def watched(lifeline: int, connection: int, patience: float, grace: float) -> Iterator[None]:
     """Forks, and runs the block in the worker. When the lifeline ends, the block is interrupted.
 
     The worker is killed unless it leaves the block within `patience` seconds of that, and then

@@ -16,17 +16,20 @@ def main() -> None:
     lifeline, descriptor = map(int, sys.argv[1:3])
     patience, grace = map(float, sys.argv[3:5])
     del sys.argv[1:]  # An env may parse them.
-    hosted = None
-    with watchdog.kept(lifeline, descriptor, patience, grace), suppress(EOFError, ConnectionError):
+    server = None
+    with (
+        watchdog.watched(lifeline, descriptor, patience, grace),
+        suppress(EOFError, ConnectionError),
+    ):
         from simple_rl.envs.server import EnvServer  # After the fork, since NumPy starts threads.
 
         os.set_inheritable(descriptor, False)
-        connection, hosted = Connection(descriptor), EnvServer()
+        connection, server = Connection(descriptor), EnvServer()
         while True:
-            connection.send_bytes(hosted.reply(connection.recv_bytes()))
+            connection.send_bytes(server.reply(connection.recv_bytes()))
     try:
-        if hosted:
-            hosted.answer("close", None)
+        if server:
+            server.answer("close", None)
     except Error as error:
         print(f"simple-rl: closing the env failed: {error}", file=sys.stderr)
     signal.alarm(EXITING_SECONDS)

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
 from simple_rl.export.program import Program, translate
-from simple_rl.policies.distributions import Noise, Sampling
-from simple_rl.policies.range_check import ActionFilter, RangeCheck
+from simple_rl.policies.distributions import Noise
+from simple_rl.policies.range_check import RangeCheck
 from simple_rl.policies.saved import LoadedPolicy, Period, Verdict
 from simple_rl.spaces import structure
+from simple_rl.spaces.action_filter import ActionFilter
 from simple_rl.spaces.codec import Codec, ImageCodec
 from simple_rl.spaces.fields import LARGEST, Field, ImageField
 from simple_rl.spaces.layouts import FRAME, VECTOR
@@ -47,9 +48,9 @@ class Description(NamedTuple):
 
 def describe(loaded: LoadedPolicy) -> Description:
     policy, (seeing, acting) = loaded.network, loaded.codecs
-    likeliest = Noise.on_host(policy.layout, np.random.default_rng(0), Sampling(temperature=0))
+    likeliest = Noise.none(policy.layout)
     observations, actions = (sum(x.size for x in _listed(codec)) for codec in loaded.codecs)
-    limits = ActionFilter(acting, np.float32)
+    limits = acting.filter(np.float32)
     # The forms list an action's entries in the space's order, and the network in the codec's.
     order = np.concatenate([_entries(acting, field) for field in _listed(acting)])
 
@@ -65,7 +66,7 @@ def describe(loaded: LoadedPolicy) -> Description:
         fresh, under_way = phase == FRESH, phase == UNDER_WAY
         latest = latest[np.argsort(order)]
         known = ~fresh & ((latest < 0) | (latest >= 0))  # Not NaN.
-        latest = limits.bounded(jnp.where(known, latest, limits.middle))
+        latest = limits(jnp.where(known, latest, limits.middle))
         memory = jnp.where(_finite(memory), memory, 0)
 
         accepted = _acceptable(seeing, loaded.range_check, observation)
@@ -82,7 +83,7 @@ def describe(loaded: LoadedPolicy) -> Description:
 
         acts = accepted & _finite(decision.action).all()
         action = limits.decode(decision.action[0])
-        action = jnp.where(fresh, action, limits.rate_limited(action, latest))
+        action = jnp.where(fresh, limits(action), limits(action, latest))
         action = jnp.where(acts, action, latest)[order]
         # A held action is where the next move starts. A memory that gave no action is dropped.
         phase = jnp.where(acts | (under_way & ~accepted), UNDER_WAY, STANDING)
@@ -170,7 +171,7 @@ def _encoded(codec: Codec, flat: Flat) -> Any:
         scaled.append(((parts[field] - offset) / scale).ravel())
     if not isinstance(codec, ImageCodec):
         return jnp.concatenate(scaled)
-    frame = codec.joined([camera.framing.traced(parts[camera]) for camera in codec.cameras])
+    frame = codec.joined([camera.framing.frame(parts[camera]) for camera in codec.cameras])
     return {FRAME: frame, VECTOR: jnp.concatenate(scaled)} if codec.layout.mixed else frame
 
 

@@ -1,4 +1,4 @@
-"""Whether a log can tell what its actions do."""
+"""Whether a log has the excitation to identify what its actions do."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,14 +7,14 @@ from simple_rl.data.episodes import EpisodeBatch
 from simple_rl.logs.settings import Log
 
 LAGS, MOST_ROWS = 3, 20_000
-TIED = 0.02  # The share of an action's surprises that the other columns leave unexplained.
+TIED = 0.02  # The share of an action's innovations that the other columns leave unexplained.
 
 
-def problems(bundles: list[EpisodeBatch], settings: Log) -> list[str]:
-    columns, found = _lagged(bundles, settings), []
+def problems(batches: list[EpisodeBatch], settings: Log) -> list[str]:
+    columns, found = _lagged(batches, settings), []
     read = [name for name in settings.given if name not in settings.setpoints]
     for name in settings.actions:
-        values = np.concatenate([each.arrays[f"actions/{name}"] for each in bundles])
+        values = np.concatenate([each.arrays[f"actions/{name}"] for each in batches])
         if values.min() == values.max():
             found.append(
                 f"{name!r} never moves: it is {values[0]:g} throughout, so the log cannot show "
@@ -35,19 +35,19 @@ def problems(bundles: list[EpisodeBatch], settings: Log) -> list[str]:
     return found
 
 
-def _lagged(bundles: list[EpisodeBatch], settings: Log) -> dict[str, NDArray[np.float64]]:
+def _lagged(batches: list[EpisodeBatch], settings: Log) -> dict[str, NDArray[np.float64]]:
     """For each column, its value now and in the rows before: [rows, LAGS + 1]."""
     parts: dict[str, list[NDArray[np.float64]]] = {}
-    stride = sum(each.steps for each in bundles) // MOST_ROWS + 1
-    for bundle in bundles:
-        episodes, ages = bundle.positions()
+    stride = sum(each.steps for each in batches) // MOST_ROWS + 1
+    for batch in batches:
+        observed, ages = batch.positions()
         steps = np.flatnonzero(ages >= LAGS)[::stride]
         for role, names, rows in [
             ("actions", settings.actions, steps),
-            ("observations", settings.observed, steps + episodes[steps]),
+            ("observations", settings.observed, observed[steps]),
         ]:
             for name in names:
-                values = bundle.arrays[f"{role}/{name}"][rows[:, None] - np.arange(LAGS + 1)]
+                values = batch.arrays[f"{role}/{name}"][rows[:, None] - np.arange(LAGS + 1)]
                 parts.setdefault(name, []).append(values.astype(np.float64))
     return {name: np.concatenate(each) for name, each in parts.items()}
 

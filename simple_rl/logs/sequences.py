@@ -1,8 +1,7 @@
-"""A log's rows as the spaces and the episodes that a run is made of."""
+"""The importer of a log: its rows as spaces and episodes, with a part for each column."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import logging
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -10,9 +9,8 @@ from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError
 from simple_rl.data.episodes import EpisodeBatch
-from simple_rl.data.replay import filled
+from simple_rl.logs import excitation
 from simple_rl.logs.settings import Log
-from simple_rl.spaces.codec import Codec
 from simple_rl.spaces.structure import Spaces
 
 if TYPE_CHECKING:  # Polars is imported only when a log is read.
@@ -22,20 +20,26 @@ FEWEST_STEPS = 50
 SLACK = 0.05  # An action may pass its bounds by this share of their range, and is then clipped.
 
 
-@dataclass(frozen=True)
-class Tracking:
-    """The reward of `Log.track`: how far each measurement ends from the setpoint that was seen."""
+class LogTable(NamedTuple):
+    spaces: Spaces
+    batches: list[EpisodeBatch]
+    facts: dict[str, Any]  # For `Manifest.log`.
 
-    targets: tuple[tuple[str, Any], ...]
+    @classmethod
+    def of(cls, records: list["Record"], log: Log) -> Self:
+        batches = _batches(records, log)
+        facts: dict[str, Any] = {
+            "period": next((each.period for each in records if each.period), None),
+            "dated": records[0].dated,
+            "notes": [line for each in records for line in [each.summary, *each.notes]],
+            "warnings": excitation.problems(batches, log),
+        }
+        for warning in facts["warnings"]:
+            logging.getLogger(__name__).warning("%s", warning)
+        return cls(_spaces(records, log), batches, facts)
 
-    def __call__(self, observation: Any, action: Any, following: Any) -> Any:
-        def wanted(target: Any) -> Any:
-            return observation[target] if isinstance(target, str) else target
 
-        return -sum(abs(following[name] - wanted(target)) for name, target in self.targets)
-
-
-def spaces_of(records: list["Record"], log: Log) -> Spaces:
+def _spaces(records: list["Record"], log: Log) -> Spaces:
     actions = {}
     for name, bounds in log.bounds.items():
         seen = np.concatenate([record.values[name][record.order] for record in records])
@@ -46,23 +50,9 @@ def spaces_of(records: list["Record"], log: Log) -> Spaces:
     return Spaces(seeing, acting)
 
 
-def mark_tracks(codec: Codec, log: Log) -> None:
-    def entry(name: Any) -> int:
-        return codec.entries([name])[0]
-
-    tracks = [
-        (entry(name), entry(target), 0.0)
-        if isinstance(target, str)
-        else (entry(name), None, target)
-        for name, target in log.track.items()
-    ]
-    marks: Any = {"setpoints": codec.entries(log.setpoints), "tracks": tuple(tracks)}
-    codec.layout = dataclasses.replace(codec.layout, **marks)
-
-
-def bundles(records: list["Record"], log: Log) -> list[EpisodeBatch]:
+def _batches(records: list["Record"], log: Log) -> list[EpisodeBatch]:
     """Each sequence of two rows or more is an episode. Bad readings stay NaN."""
-    found = [each for record in records if (each := _bundle(record, log)).steps]
+    found = [each for record in records if (each := _batch(record, log)).steps]
     if (steps := sum(each.steps for each in found)) < FEWEST_STEPS:
         raise UsageError(
             f"the log has only {steps} steps from one usable row to the next; a model needs at "
@@ -71,7 +61,7 @@ def bundles(records: list["Record"], log: Log) -> list[EpisodeBatch]:
     return found
 
 
-def _bundle(record: "Record", log: Log) -> EpisodeBatch:
+def _batch(record: "Record", log: Log) -> EpisodeBatch:
     ends = np.roll(record.begins, -1)
     rows, before = record.order[~(record.begins & ends)], record.order[~ends]
     lengths = np.flatnonzero(ends) - np.flatnonzero(record.begins)
@@ -79,10 +69,6 @@ def _bundle(record: "Record", log: Log) -> EpisodeBatch:
     arrays: dict[str, Any] = {f"observations/{x}": record.values[x][rows] for x in log.observed}
     arrays |= {f"actions/{name}": _action(record, name, log, before) for name in log.actions}
     rewards: Any = record.values[log.reward][before] if log.reward else np.zeros(len(before))
-    if log.track:
-        seen = {name: filled(record.values[name][record.order]) for name in log.observed}
-        pairs = ({name: x[at] for name, x in seen.items()} for at in (~ends, ~record.begins))
-        rewards = Tracking(tuple(log.track.items()))(next(pairs), None, next(pairs))
     never = np.zeros(len(lengths), bool)
     return EpisodeBatch(arrays | {"rewards": rewards.astype(np.float64)}, lengths, never, never)
 

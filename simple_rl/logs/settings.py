@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from simple_rl.config import ranges
+from pydantic import StrictFloat
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,12 @@ class Log:
 
     files: tuple[str, ...] | str = ()
     time: str | tuple[str, str] | None = None  # A column, or one of dates and one of times.
-    actions: dict[str, Any] | tuple[str, ...] = ()  # Names, or each one's (low, high).
+    actions: dict[str, tuple[float, float] | None] | tuple[str, ...] = ()  # With bounds, or not.
     measured: tuple[str, ...] = ()
     given: tuple[str, ...] = ()
-    track: dict[str, Any] = field(
-        default_factory=dict
-    )  # For a measured name, a column or a number.
+    track: dict[str, str | StrictFloat] = field(default_factory=dict)  # A column or a number.
     reward: str | None = None
+    order: tuple[str, ...] = ()  # Of the columns in an env's observation, if that has no names.
     episode: str | None = None
     sheet: str | None = None  # Of a workbook. By default, the one that has the columns.
     day_first: bool | None = None
@@ -33,11 +32,8 @@ class Log:
         for name, bounds in self.bounds.items():
             if bounds and not bounds[0] < bounds[1]:
                 raise ValueError(f"the bounds of {name!r} must be (low, high), not {bounds}")
-        for name, target in self.track.items():
-            if name not in self.measured:
-                raise ValueError(f"track names {name!r}, which is not in Log.measured")
-            if isinstance(target, bool) or not isinstance(target, str | int | float):
-                raise ValueError(f"{name!r} must track a column or a number, not {target!r}")
+        if strangers := [name for name in self.track if name not in self.measured]:
+            raise ValueError(f"track names {strangers[0]!r}, which is not in Log.measured")
         if self.track and self.reward:
             raise ValueError("give track or reward, not both")
         if twice := [
@@ -50,13 +46,7 @@ class Log:
     @property
     def bounds(self) -> dict[str, tuple[float, float] | None]:
         """Of each action, or None where they are to be the data's."""
-        if not isinstance(self.actions, dict):
-            return dict.fromkeys(self.actions)
-        try:
-            pair: Any = tuple[float, float] | None
-            return {str(name): ranges.conform(x, pair) for name, x in self.actions.items()}
-        except ranges.Mismatch:
-            raise ValueError("actions must give each name its (low, high), or be a list") from None
+        return self.actions if isinstance(self.actions, dict) else dict.fromkeys(self.actions)
 
     @property
     def setpoints(self) -> list[str]:

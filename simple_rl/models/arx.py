@@ -1,6 +1,6 @@
-"""Each reading as a linear function of the rows before it (ARX), fitted by least squares.
+"""An ARX model, `y[t] = sum_k A_k y[t-k] + B_k u[t-k] + c`, fitted by least squares.
 
-A plant's model falls back on it where a log is too poor for more, and is judged against it.
+`Recurrent` falls back on it where a log is too poor for more, and is validated against it.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from simple_rl.trainer.tasks import Frozen
 
 ORDERS = (1, 2, 3, 5, 7, 10, 15, 20)
 # For a slow plant and noisy sensors: means over stretches of the past, which end so many rows back.
-STRETCHES = (((3, 20), (6, 20)), ((2, 8, 20), (4, 10, 20)))
+AVERAGED_LAGS = (((3, 20), (6, 20)), ((2, 8, 20), (4, 10, 20)))
 MOST_WEIGHTS = 600  # For one reading.
 REACH = 10.0  # In standard deviations. It keeps an integrating or unstable fit bounded.
 
@@ -26,15 +26,15 @@ Outputs = Float[Array, "*batch rows outputs"]
 Inputs = Float[Array, "*batch rows inputs"]
 
 
-class Windows(NamedTuple):
+class Regressors(NamedTuple):
     """Normalised rows on the host, in the order of time. A NaN is unknown, and never counts."""
 
     past: NDArray[Any]  # [windows, rows, outputs]
     inputs: NDArray[Any]  # [windows, rows + steps - 1, inputs]
     following: NDArray[Any]  # [windows, steps, outputs]
 
-    def where(self, chosen: NDArray[np.bool_]) -> "Windows":
-        return Windows(*(x[chosen] for x in self))
+    def where(self, chosen: NDArray[np.bool_]) -> "Regressors":
+        return Regressors(*(x[chosen] for x in self))
 
 
 class ARX(Frozen):
@@ -50,7 +50,7 @@ class ARX(Frozen):
         return cls(*(parameter(np.zeros((members, *shape))) for shape in shapes))
 
     @classmethod
-    def fitted(cls, steps: Windows, lags: Lags) -> Self:
+    def fitted(cls, steps: Regressors, lags: Lags) -> Self:
         count, rows, width = steps.past.shape
         means = [_means(ends, rows) for ends in lags]
         parts = []
@@ -71,16 +71,16 @@ class ARX(Frozen):
         """A free run, as far as the inputs go: those of the past's rows, and later ones."""
         (rows, width), steps = past.shape[-2:], inputs.shape[-2] + 1 - past.shape[-2]
         lagged = jnp.concatenate([inputs[..., lag : lag + steps, :] for lag in range(rows)], -1)
-        pushes = lagged @ jax.lax.collapse(self.driven, 0, 2) + self.constant
+        forced = lagged @ jax.lax.collapse(self.driven, 0, 2) + self.constant
 
-        def step(window: Array, push: Array) -> tuple[Array, Array]:
-            new = jnp.clip(window @ jax.lax.collapse(self.own, 0, 2) + push, -REACH, REACH)
+        def step(window: Array, forcing: Array) -> tuple[Array, Array]:
+            new = jnp.clip(window @ jax.lax.collapse(self.own, 0, 2) + forcing, -REACH, REACH)
             return jnp.concatenate([window[..., width:], new], axis=-1), new
 
         first = jax.lax.collapse(past, past.ndim - 2)
-        return jnp.moveaxis(jax.lax.scan(step, first, jnp.moveaxis(pushes, -2, 0))[1], 0, -2)
+        return jnp.moveaxis(jax.lax.scan(step, first, jnp.moveaxis(forced, -2, 0))[1], 0, -2)
 
-    def errors(self, windows: Windows) -> NDArray[Any]:
+    def errors(self, windows: Regressors) -> NDArray[Any]:
         """Of its free runs: [windows, steps, outputs]."""
         return np.asarray(_run(self, windows.past, windows.inputs) - windows.following)
 
@@ -95,7 +95,7 @@ def _means(ends: tuple[int, ...], rows: int) -> NDArray[np.float64]:
     return np.asarray(within / np.maximum(within.sum(1, keepdims=True), 1))
 
 
-def orders(steps: Windows) -> Iterator[Lags]:
+def orders(steps: Regressors) -> Iterator[Lags]:
     """Those that so many examples can bear."""
     (count, rows, outputs), inputs = steps.past.shape, steps.inputs.shape[2]
     bearable = min(count / 4, MOST_WEIGHTS) / (outputs + inputs)
@@ -103,7 +103,7 @@ def orders(steps: Windows) -> Iterator[Lags]:
         yield (each := tuple(range(1, order + 1))), each
 
 
-def size(errors: NDArray[Any]) -> NDArray[np.float64]:
+def rms(errors: NDArray[Any]) -> NDArray[np.float64]:
     """The root mean square of each output's known errors."""
     known = np.isfinite(errors)
     return np.asarray(
@@ -111,25 +111,23 @@ def size(errors: NDArray[Any]) -> NDArray[np.float64]:
     )
 
 
-def cross_validated(
-    steps: Windows, windows: Windows, folds: int
-) -> tuple[ARX, Any, Any]:
+def cross_validated(steps: Regressors, windows: Regressors, folds: int) -> tuple[ARX, Any, Any]:
     """A stack of models, each blind to one stretch of the log, of the order that runs best there.
 
-    Also gives their errors where they were not blind, and the log's generalization_gap: how many times larger
-    those are where they were.
+    Also gives their errors where they were not blind, and the generalisation gap: how many times
+    larger those are where they were.
     """
 
-    def fold(of: Windows) -> NDArray[np.int64]:
+    def fold(of: Regressors) -> NDArray[np.int64]:
         return np.arange(len(of.past)) * folds // len(of.past)
 
     tried = []
-    for lags in [*orders(steps), *STRETCHES]:
+    for lags in [*orders(steps), *AVERAGED_LAGS]:
         blind = (steps.where((fold(steps) != n) | (folds == 1)) for n in range(folds))
         models = [ARX.fitted(each, lags) for each in blind]
         errors = np.array([model.errors(windows) for model in models])
         unseen, seen = (
-            size(errors[(fold(windows) + n) % folds, np.arange(len(windows.past))])
+            rms(errors[(fold(windows) + n) % folds, np.arange(len(windows.past))])
             for n in (0, folds // 2)
         )
         tried.append((np.log(unseen + 1e-9).sum(), models, seen, unseen))

@@ -1,7 +1,8 @@
-"""A small convolutional model that draws several possible next frames, and gives each a chance.
+"""A small convolutional model with several output heads, or branches, for the next frame.
 
-Only the branch nearest to the real frame learns from it. So the branches share out the ways in
-which a step can go, and each stays sharp where their mean would be a blur.
+It is multiple hypothesis prediction with a winner-takes-all loss (Rupprecht et al., 2017):
+`min_k error(branch_k, frame)`, plus the cross-entropy of which `k` won. So the branches share out
+the ways in which a step can go, and each stays sharp where their mean would be a blur.
 """
 
 import dataclasses
@@ -15,11 +16,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.config.ranges import Depth, Positive, Share, Width
+from simple_rl.config.types import Depth, Positive, Share, Width
 from simple_rl.data.batches import Batch, History, Observations
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.models.model import ModelSettings, Prediction, WorldModel
-from simple_rl.models.multistep import Frames, Losses, OutcomeHead, Truth, unrolled, worn
+from simple_rl.models.multistep import Frames, Losses, RealStep, degraded, unrolled
+from simple_rl.models.outcomes import TwoHotHead
 from simple_rl.models.sensors import Sensors
 from simple_rl.nets import frames, layers
 from simple_rl.nets.convolutions import Convolution, Grid, from_patches, to_patches
@@ -57,13 +59,13 @@ class Branching(ModelSettings):
             embedding=Linear.create(generator, self.history * pixels, width, np.sqrt(self.history)),
             places=parameter(generator.normal(0, 0.1, (*frames.cells(shape, side), width))),
             actions=Linear.create(generator, self.history * layouts.action.features, width),
-            blocks=tuple(Block.create(generator, width) for _ in range(self.depth)),
-            widening=Linear.create(generator, width, hidden),
+            blocks=tuple(ResidualBlock.create(generator, width) for _ in range(self.depth)),
+            expansion=Linear.create(generator, width, hidden),
             branches=parameter(generator.normal(0, 0.1, (self.branches, hidden))),
             drawing=Linear.create(generator, hidden, pixels, 0.1),
             keeping=None if shape.levels == 2 else Linear.create(generator, hidden, pixels, 0.1),
             chances=Linear.create(generator, hidden, self.branches, 0.1),
-            outcome=OutcomeHead.create(generator, hidden, hidden),
+            outcome=TwoHotHead.create(generator, hidden, hidden),
             background=Background.blank(shape),
             sensors=Sensors.create(generator, layouts.flat, self.history, hidden, width)
             if layouts.observation.mixed
@@ -75,11 +77,11 @@ class Branching(ModelSettings):
         )
 
 
-class Block(eqx.Module):
-    """Each cell hears from its neighbours, of the actions, and of what stands out anywhere."""
+class ResidualBlock(eqx.Module):
+    """A residual convolution, FiLM-conditioned on the actions and on the max-pooled grid."""
 
     convolution: Convolution
-    news: Linear
+    conditioning: Linear
     output: Linear
 
     @classmethod
@@ -91,12 +93,14 @@ class Block(eqx.Module):
         )
 
     def __call__(self, x: Grid, actions: Float[Array, "batch width"]) -> Grid:
-        news = self.news(jnp.concatenate([actions, layers.rms_norm(_strongest(x))], axis=-1))
-        gain, shift = jnp.split(news[:, None, None], 2, axis=-1)
+        conditioning = self.conditioning(
+            jnp.concatenate([actions, layers.rms_norm(_max_pooled(x))], axis=-1)
+        )
+        gain, shift = jnp.split(conditioning[:, None, None], 2, axis=-1)
         return x + self.output(jax.nn.relu(self.convolution(x) * (1 + gain) + shift))
 
 
-class Reading(NamedTuple):
+class Encoding(NamedTuple):
     """What all the branches start from."""
 
     cells: Grid
@@ -108,13 +112,13 @@ class BranchingModel(WorldModel):
     embedding: Linear
     places: Float[Array, "rows columns width"]
     actions: Linear
-    blocks: tuple[Block, ...]
-    widening: Linear
+    blocks: tuple[ResidualBlock, ...]
+    expansion: Linear
     branches: Float[Array, "branches hidden"]
     drawing: Linear
     keeping: Linear | None  # None where pixels are only on or off.
     chances: Linear
-    outcome: OutcomeHead
+    outcome: TwoHotHead
     background: Background
     sensors: Sensors | None  # None where there are only images.
     shape: FrameShape = eqx.field(static=True)
@@ -129,10 +133,10 @@ class BranchingModel(WorldModel):
         self, state: History, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[History, Prediction]:
         branch_key, ending_key = jax.random.split(key)
-        reading = self._read(state, action)
-        branch = jax.random.categorical(branch_key, self.chances(reading.summary))
-        seen = self._observation(reading, branch)
-        outcome = self.outcome.sample(reading.summary + self.branches[branch], ending_key)
+        encoding = self._encode(state, action)
+        branch = jax.random.categorical(branch_key, self.chances(encoding.summary))
+        seen = self._observation(encoding, branch)
+        outcome = self.outcome.sample(encoding.summary + self.branches[branch], ending_key)
         return state.then(action, seen), Prediction(seen, *outcome, info={})
 
     def adapted(self, statistics: Statistics) -> Self:
@@ -144,85 +148,87 @@ class BranchingModel(WorldModel):
         )
 
     def _learn(
-        self, history: History, truth: Truth, keys: PRNGKeyArray
+        self, history: History, real: RealStep, keys: PRNGKeyArray
     ) -> tuple[Losses, Observations]:
-        reading = self._read(history, truth.action, keys)
-        target = self._patches(truth.frame)
+        encoding = self._encode(history, real.action, keys)
+        target = self._patches(real.frame)
 
-        def error(model: Self, reading: Reading, branch: Branches) -> Float[Array, " batch"]:
-            total = model._error(model._draw(reading, branch), target)
+        def error(model: Self, encoding: Encoding, branch: Branches) -> Float[Array, " batch"]:
+            total = model._error(model._decode(encoding, branch), target)
             if sensors := model.sensors:
-                guess = sensors.guess(reading.summary + model.branches[branch])
-                total += sensors.error(guess, *map(vector_of, (reading.last, truth.observation)))
+                guess = sensors.guess(encoding.summary + model.branches[branch])
+                total += sensors.error(guess, *map(vector_of, (encoding.last, real.observation)))
             return total
 
-        still = jax.lax.stop_gradient((self, reading))
+        still = jax.lax.stop_gradient((self, encoding))
         numbers = jnp.arange(len(self.branches))
         nearest = jax.lax.map(lambda branch: error(*still, branch[None]), numbers).argmin(0)
         losses = {
-            "observation_loss": error(self, reading, nearest),
-            "branch_loss": -layers.log_likelihood(self.chances(reading.summary), nearest),
-            **self.outcome.losses(reading.summary + self.branches[nearest], truth),
+            "observation_loss": error(self, encoding, nearest),
+            "branch_loss": -layers.log_likelihood(self.chances(encoding.summary), nearest),
+            **self.outcome.losses(encoding.summary + self.branches[nearest], *real[2:]),
         }
         total = sum(losses.values(), jnp.zeros(()))
-        return {"loss": total, **losses}, self._observation(reading, nearest)
+        return {"loss": total, **losses}, self._observation(encoding, nearest)
 
-    def _read(
+    def _encode(
         self,
         history: History,
         action: Float[Array, "batch action"],
-        wearing: PRNGKeyArray | None = None,
-    ) -> Reading:
+        augmenting: PRNGKeyArray | None = None,
+    ) -> Encoding:
         past = frame_of(history.observations)
-        if wearing is not None and self.shape.levels > 2 and self.settings.wear:
-            past = worn(past, self.background, self.settings.wear, wearing)
+        if augmenting is not None and self.shape.levels > 2 and self.settings.wear:
+            past = degraded(past, self.background, self.settings.wear, augmenting)
         taken = jnp.concatenate([history.actions, action[:, None]], axis=1)
-        news = self.actions(jax.lax.collapse(layers.features(self.action_layout, taken), 1))
+        conditioning = self.actions(jax.lax.collapse(layers.features(self.action_layout, taken), 1))
         if self.sensors:
             sensed = self.sensors.read(history.part(vector_of), action)
-            news += self.sensors.telling(sensed)
+            conditioning += self.sensors.conditioning(sensed)
         x = self.embedding(self.background.stacked(past, self.side)) + self.places
         for block in self.blocks:
-            x = recomputed(Block.__call__, block, x, news)
-        cells, patches = self.widening(x), self._patches(past[:, -1])
+            x = recomputed(ResidualBlock.__call__, block, x, conditioning)
+        cells, patches = self.expansion(x), self._patches(past[:, -1])
         if not self.sensors:
-            return Reading(cells, _strongest(cells), patches)
+            return Encoding(cells, _max_pooled(cells), patches)
         last = {FRAME: patches, VECTOR: vector_of(history.observation)}
-        return Reading(cells, _strongest(cells) + sensed, last)
+        return Encoding(cells, _max_pooled(cells) + sensed, last)
 
-    def _observation(self, reading: Reading, branch: Branches) -> Observations:
-        frame = self._frame(self._draw(reading, branch))
+    def _observation(self, encoding: Encoding, branch: Branches) -> Observations:
+        frame = self._frame(self._decode(encoding, branch))
         if not self.sensors:
             return frame
-        guess = self.sensors.guess(reading.summary + self.branches[branch])
-        return {FRAME: frame, VECTOR: self.sensors.following(guess, vector_of(reading.last))}
+        guess = self.sensors.guess(encoding.summary + self.branches[branch])
+        return {FRAME: frame, VECTOR: self.sensors.following(guess, vector_of(encoding.last))}
 
     def _patches(self, frame: Frames) -> Grid:
         binary = self.shape.levels == 2
-        return to_patches(frame.astype(jnp.float32) if binary else self.background(frame), self.side)
+        return to_patches(
+            frame.astype(jnp.float32) if binary else self.background(frame), self.side
+        )
 
-    def _draw(self, reading: Reading, branch: Branches) -> Grid:
+    def _decode(self, encoding: Encoding, branch: Branches) -> Grid:
         """Logits where pixels are on or off. Shades are what is kept of the last, and a change."""
-        last: Grid = frame_of(reading.last)
-        x = jax.nn.relu(reading.cells + self.branches[branch][:, None, None])
+        last: Grid = frame_of(encoding.last)
+        x = jax.nn.relu(encoding.cells + self.branches[branch][:, None, None])
         if self.keeping is None:
             return self.drawing(x) + KEEPING * (2 * last - 1)
         return self.drawing(x) + jax.nn.sigmoid(self.keeping(x) + 1) * last
 
-    def _error(self, drawn: Grid, target: Grid) -> Float[Array, " batch"]:
+    def _error(self, decoded: Grid, target: Grid) -> Float[Array, " batch"]:
         if self.shape.levels == 2:
-            errors = optax.sigmoid_binary_cross_entropy(drawn, target)
+            errors = optax.sigmoid_binary_cross_entropy(decoded, target)
         else:
             shown = jnp.minimum(4 * jnp.abs(target), 1)
-            errors = (drawn - target) ** 2 * (1 + (self.settings.omission - 1) * shown)
+            errors = (decoded - target) ** 2 * (1 + (self.settings.omission - 1) * shown)
         return jax.lax.collapse(errors, 1).sum(-1)
 
-    def _frame(self, drawn: Grid) -> Frames:
-        pixels = from_patches(drawn, self.side, self.shape.height, self.shape.width)
+    def _frame(self, decoded: Grid) -> Frames:
+        pixels = from_patches(decoded, self.side, self.shape.height, self.shape.width)
         binary = self.shape.levels == 2
         return (pixels > 0).astype(jnp.uint8) if binary else self.background.restore(pixels)
 
 
-def _strongest(x: Grid) -> Float[Array, "batch channels"]:
+def _max_pooled(x: Grid) -> Float[Array, "batch channels"]:
     """A mean would drown what is true of one cell alone."""
     return jax.lax.collapse(x, 1, 3).max(1)

@@ -1,4 +1,4 @@
-"""SimPLe's latent: bits that tell what chance did in a step, and a prior that dreams them."""
+"""SimPLe's discrete latent: bits from a straight-through posterior, and an autoregressive prior."""
 
 from typing import Any, Self
 

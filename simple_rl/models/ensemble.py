@@ -1,7 +1,10 @@
-"""A probabilistic ensemble of MLPs, for vector observations."""
+"""A probabilistic ensemble of MLPs for vector observations, as in PETS (Chua et al., 2018).
+
+Each member predicts a Gaussian over the normalised change, by the beta-NLL loss (Seitzer et al.,
+2022) at beta = 0.5: `stop_gradient(sigma) * ((y - mu)^2 / (2 sigma^2) + log sigma)`.
+"""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -9,16 +12,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.config.ranges import Depth, Weight, Width
+from simple_rl.config.types import Depth, Weight, Width
 from simple_rl.data.batches import Batch, History
-from simple_rl.data.replay import Statistics, Summary
+from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.models.model import ModelSettings, Prediction, WorldModel
+from simple_rl.models.outcomes import Outcome
 from simple_rl.nets import layers
 from simple_rl.nets.layers import MLP, Linear, Normalizer, parameter
-from simple_rl.nets.state_space import to_members, from_members
+from simple_rl.nets.state_space import from_members, to_members
 from simple_rl.spaces.layouts import Layout, Layouts
 from simple_rl.trainer.tasks import Frozen, Terms
 
@@ -35,7 +38,6 @@ class Ensemble(ModelSettings):
     history: Depth = 1
     noise: Weight = 1.0  # The share of the predicted noise that dreams sample.
     margin: Weight = MARGIN  # Dreams stay in the data's range, widened by this share on each side.
-    calm: bool = False  # Scales entries that mostly rest by their range: see `Statistics.calmed`.
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "EnsembleModel":
         observation, stack = layouts.observation, (self.members,)
@@ -75,7 +77,7 @@ class Bounds(Frozen):
         return cls(parameter(low), parameter(high))
 
 
-class Forecast(NamedTuple):
+class NextObservation(NamedTuple):
     """Of the normalised change in the real entries, and of the class of each discrete one."""
 
     mean: Float[Array, "*batch reals"]
@@ -104,55 +106,38 @@ class EnsembleModel(WorldModel):
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
         reals, following = self.layouts.observation.reals, batch.observations[:, 0]
         inputs = self._inputs(batch.history, batch.actions[:, 0])
-        forecast = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs))
-        reward, ending = self._outcome(inputs, following)
+        guess = self._distribution(self._by_member(self.dynamics, self.dynamics_head, inputs))
 
         change = following[:, :reals] - batch.history.observations[:, -1, :reals]
-        error = (self.changes(change) - forecast.mean) ** 2
-        deviation = jnp.exp(forecast.log_deviation)
-        nll = 0.5 * error / deviation**2 + forecast.log_deviation - LOWEST_LOG_DEVIATION
-        # Weighted by its own deviation (beta-NLL), so that hard regions are not given up on.
+        error = (self.changes(change) - guess.mean) ** 2
+        deviation = jnp.exp(guess.log_deviation)
+        nll = 0.5 * error / deviation**2 + guess.log_deviation - LOWEST_LOG_DEVIATION
         nll *= jax.lax.stop_gradient(deviation)
-        class_loss = -layers.log_likelihood(forecast.logits, following[:, reals:])
-        terms = {
-            "observation_loss": self._mean(jnp.concatenate([nll, class_loss], axis=-1)),
-            "reward_loss": (self.rewards(batch.rewards)[:, 0] - reward) ** 2,
-            "termination_loss": optax.sigmoid_binary_cross_entropy(ending, batch.terminated[:, 0]),
-        }
+        class_loss = -layers.log_likelihood(guess.logits, following[:, reals:])
+        outcome = self._outcome(batch.history, inputs, following)
+        terms = outcome.losses(batch.rewards[:, 0], batch.terminated[:, 0])
+        terms["observation_loss"] = self._mean(jnp.concatenate([nll, class_loss], axis=-1))
         total = terms["observation_loss"] + terms["reward_loss"]
         return {"loss": total + TERMINATION_WEIGHT * terms["termination_loss"], **terms}
 
     def step(
         self, state: History, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[History, Prediction]:
-        return self.step_given(state, action, key, lambda observation: observation)
-
-    def step_given(
-        self,
-        state: History,
-        action: Float[Array, "batch action"],
-        key: PRNGKeyArray,
-        given: Callable[[Float[Array, "batch size"]], Float[Array, "batch size"]],
-    ) -> tuple[History, Prediction]:
         noise_key, class_key, ending_key = jax.random.split(key, 3)
         inputs = self._inputs(state, action)
-        forecast = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs))
-        noise = jnp.exp(forecast.log_deviation) * jax.random.normal(noise_key, forecast.mean.shape)
-        change = self.changes.restore(forecast.mean + self.settings.noise * noise)
+        guess = self._distribution(self._by_member(self.dynamics, self.dynamics_head, inputs))
+        noise = jnp.exp(guess.log_deviation) * jax.random.normal(noise_key, guess.mean.shape)
+        change = self.changes.restore(guess.mean + self.settings.noise * noise)
         reals = state.observations[:, -1, : change.shape[-1]] + change
         reals = jnp.clip(reals, self.bounds.low, self.bounds.high)
-        classes = jax.random.categorical(class_key, forecast.logits)
-        observation = given(jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1))
-        reward, ending = self._outcome(inputs, observation)
-        return state.then(action, observation), Prediction(
-            observation,
-            reward=self.rewards.restore(reward[:, None])[:, 0],
-            terminated=jax.random.bernoulli(ending_key, jax.nn.sigmoid(ending)),
-            info={"disagreement": self._disagreement(inputs, forecast)},  # Free unless it is used.
-        )
+        classes = jax.random.categorical(class_key, guess.logits)
+        observation = jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1)
+        outcome = self._outcome(state, inputs, observation).sample(ending_key)
+        info = {"disagreement": self._disagreement(inputs, guess)}  # Free unless it is used.
+        return state.then(action, observation), Prediction(observation, *outcome, info)
 
     def adapted(self, statistics: Statistics) -> Self:
-        statistics = statistics.calmed() if self.settings.calm else statistics
+        statistics = statistics.spike_scaled()
         seen, layout = statistics.observations, self.layouts.observation
         return dataclasses.replace(
             self,
@@ -175,32 +160,41 @@ class EnsembleModel(WorldModel):
         past = layers.history_features(self.layouts, history, self.observations)
         return jnp.concatenate([past, layers.features(self.layouts.action, action)], axis=-1)
 
-    def _forecast(self, outputs: Float[Array, "*batch outputs"]) -> Forecast:
+    def _distribution(self, outputs: Float[Array, "*batch outputs"]) -> NextObservation:
         reals = self.layouts.observation.reals
         mean, spread, logits = jnp.split(outputs, [reals, 2 * reals], axis=-1)
         span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
         log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1)
-        return Forecast(mean, log_deviation, layers.by_entry(self.layouts.observation, logits))
+        return NextObservation(
+            mean, log_deviation, layers.by_entry(self.layouts.observation, logits)
+        )
 
     def _outcome(
-        self, inputs: Float[Array, "batch inputs"], following: Float[Array, "batch size"]
-    ) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
-        """The normalised reward, and the logit of termination."""
-        after = layers.features(self.layouts.observation, following, self.observations)
-        both = jnp.concatenate([inputs, after], axis=-1)
-        outputs = self._by_member(self.outcome, self.outcome_head, both)
-        return outputs[:, 0], outputs[:, 1] - 3  # Most steps end nothing.
+        self,
+        history: History,
+        inputs: Float[Array, "batch inputs"],
+        following: Float[Array, "batch size"],
+    ) -> Outcome:
+        """It sees the given dimensions as they were, since `step` does not know the next ones."""
+        layout = self.layouts.observation
+        following = jnp.where(layout.is_given, history.observation, following)
+        both = jnp.concatenate([inputs, layers.features(layout, following, self.observations)], -1)
+        return Outcome.of(self._by_member(self.outcome, self.outcome_head, both), self.rewards)
 
     def _by_member(
         self, body: MLP, head: Linear, inputs: Float[Array, "batch inputs"], shift: int = 0
     ) -> Float[Array, "batch outputs"]:
-        return from_members(head(body(to_members(inputs, self.settings.members, shift))), len(inputs), shift)
+        return from_members(
+            head(body(to_members(inputs, self.settings.members, shift))), len(inputs), shift
+        )
 
     def _disagreement(
-        self, inputs: Float[Array, "batch inputs"], own: Forecast
+        self, inputs: Float[Array, "batch inputs"], own: NextObservation
     ) -> Float[Array, " batch"]:
         """With the next member only: one more pass estimates the variance among all of them."""
-        other = self._forecast(self._by_member(self.dynamics, self.dynamics_head, inputs, shift=1))
+        other = self._distribution(
+            self._by_member(self.dynamics, self.dynamics_head, inputs, shift=1)
+        )
         odds = jax.nn.softmax(own.logits) - jax.nn.softmax(other.logits)
         squares = jnp.concatenate([(own.mean - other.mean) ** 2, (odds**2).sum(-1)], axis=-1)
         return jnp.sqrt(self._mean(squares) / 2)

@@ -1,41 +1,47 @@
-"""What a world model offers. Observations and actions are flat arrays: see `Layout`."""
+"""The one interface of a world model. Observations and actions are flat arrays: see `Layout`."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from simple_rl.data.batches import Batch, History
-from simple_rl.data.replay import Statistics
-from simple_rl.spaces.layouts import Layouts
+from simple_rl.data.batches import Batch, Buffer, History, Observations
+from simple_rl.data.statistics import Statistics
+from simple_rl.spaces.layouts import Layout, Layouts, with_given
 from simple_rl.trainer.tasks import Terms
-
-
-class Prediction(NamedTuple):
-    observation: Shaped[Array, "batch *observation"]
-    reward: Float[Array, " batch"]
-    terminated: Bool[Array, " batch"]
-    # "disagreement", if present, is about 1 where doubt is as large as a typical step's change.
-    info: dict[str, Float[Array, " batch"]]
-
 
 BAND = 1.645  # Standard deviations on either side that hold nine readings in ten.
 
+Flat = Float[Array, "batch steps size"]
+
+
+class Prediction(NamedTuple):
+    """Of one step: a sample."""
+
+    observation: Shaped[Array, "batch *observation"]
+    reward: Float[Array, " batch"]
+    terminated: Bool[Array, " batch"]
+    # "disagreement", if present, is about 1 where the ensemble's spread is a typical step's change.
+    info: dict[str, Float[Array, " batch"]]
+
 
 class Forecast(NamedTuple):
-    """What a model expects after each of some actions, from a history alone."""
+    """Of several steps, open-loop: what a model expects after each action, from a history alone."""
 
-    mean: Float[Array, "batch steps size"]  # For a discrete entry, its likeliest class.
-    deviation: Float[Array, "batch steps size"]
+    mean: Flat  # For a discrete dimension, its likeliest value.
+    deviation: Flat
     reward: Float[Array, "batch steps"]
     ended: Float[Array, "batch steps"]  # The chance that the episode has terminated by then.
+    samples: Float[Array, "batch samples steps size"]  # In an ensemble, member by member.
+    linear: Float[Array, "batch steps reals"] | None = None  # A linear model's, as a baseline.
 
 
 class WorldModel(eqx.Module):
-    """The weights, and three pure functions of them."""
+    """The weights, and pure functions of them. Only `loss` and `step` must be defined."""
 
     @abc.abstractmethod
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
@@ -50,30 +56,61 @@ class WorldModel(eqx.Module):
         self, state: Any, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Any, Prediction]: ...
 
-    def step_given(
-        self,
-        state: Any,
-        action: Float[Array, "batch action"],
-        key: PRNGKeyArray,
-        given: Callable[[Float[Array, "batch size"]], Float[Array, "batch size"]],
-    ) -> tuple[Any, Prediction]:
-        """`step` under `Env.given`: `given` puts the known entries into a predicted observation.
+    def observe(self, state: Any, observation: Observations) -> Any:
+        """The state with another latest observation, in which the given dimensions are set."""
+        return state.past.seeing(observation) if isinstance(state, History) else state
 
-        A model whose state is no history, or whose reward reads that observation, overrides this.
-        """
-        following, prediction = self.step(state, action, key)
-        prediction = prediction._replace(observation=given(prediction.observation))
-        if isinstance(state, History):
-            following = state.then(action, prediction.observation)
-        return following, prediction
+    def forecast(
+        self,
+        history: History,
+        actions: Flat,
+        given: Flat,
+        layout: Layout,
+        key: PRNGKeyArray,
+        samples: int,
+    ) -> Forecast:
+        """By sampling. Of `given` it reads only the dimensions that the `layout` marks as given."""
+
+        def step(state: Any, each: tuple[Array, Array, PRNGKeyArray]) -> tuple[Any, Any]:
+            action, known = (jnp.repeat(x, samples, axis=0) for x in each[:2])
+            state, (seen, *outcome, _) = self.step(state, action, each[2])
+            if layout.given:
+                state = self.observe(state, seen := with_given(seen, layout.given, known))
+            return state, (seen, *outcome)
+
+        def by_sample(x: Array) -> Array:
+            return x.swapaxes(0, 1).reshape(-1, samples, len(x), *x.shape[2:]).astype(jnp.float32)
+
+        first = self.begin(jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), history))
+        steps = actions.swapaxes(0, 1), given.swapaxes(0, 1), jax.random.split(key, given.shape[1])
+        seen, rewards, ends = jax.tree.map(by_sample, jax.lax.scan(step, first, steps)[1])
+        moments = jax.tree.map(lambda x: _moments(x, layout.reals), seen)
+        mean, deviation = jax.tree.transpose(jax.tree.structure(seen), None, moments)
+        return Forecast(mean, deviation, rewards.mean(1), jax.lax.cummax(ends, 2).mean(1), seen)
 
     def adapted(self, statistics: Statistics) -> Self:
         """Called on the host before each epoch's training, to bring normalisers up to date."""
         return self
 
+    def fitted(self, buffer: Buffer) -> Self:
+        """Called on the host after `adapted`, for parts that are fitted in closed form."""
+        return self
+
     def after(self, steps: Int[Array, ""]) -> Self:
         """Called after each gradient step with the number done, for a loss that has a schedule."""
         return self
+
+    def calibrated(self, buffer: Buffer) -> Self:
+        """Called on the host after each epoch's training, if any steps are held out."""
+        return self
+
+    def training_members(self) -> Self:
+        """The model that a policy is trained in."""
+        return self
+
+    def held_out_members(self) -> Self | None:
+        """A model that no policy is trained in, and that can therefore evaluate one."""
+        return None
 
 
 class ModelSettings(abc.ABC):
@@ -106,3 +143,12 @@ class HasTrunk(Protocol):
 
 def members_of(settings: ModelSettings | None) -> int:
     return settings.members if isinstance(settings, HasMembers) else 1
+
+
+def _moments(seen: Float[Array, "batch samples steps *shape"], reals: int) -> tuple[Array, Array]:
+    mean, deviation = seen.mean(1), jnp.sqrt(seen.var(1, ddof=min(seen.shape[1] - 1, 1)) + 1e-30)
+    if seen.ndim == 4:  # No frames: its discrete dimensions take the mode of the samples.
+        votes = (seen[:, :, None, :, reals:] == seen[:, None, :, :, reals:]).sum(1)
+        likeliest = jnp.take_along_axis(seen[..., reals:], votes.argmax(1)[:, None], axis=1)[:, 0]
+        mean, deviation = mean.at[..., reals:].set(likeliest), deviation.at[..., reals:].set(0)
+    return mean, deviation

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.models.ensemble import MARGIN, Bounds
 from simple_rl.nets import layers
 from simple_rl.nets.layers import MLP, Linear, Normalizer
@@ -20,14 +20,14 @@ Flat = Float[Array, "batch size"]
 Features = Float[Array, "batch width"]
 
 
-class Guess(NamedTuple):
+class SensorOutputs(NamedTuple):
     change: Float[Array, "batch reals"]  # Normalised.
     logits: Float[Array, "batch entries classes"]
 
 
 class Sensors(eqx.Module):
     reading: MLP
-    telling: Linear
+    conditioning: Linear
     body: MLP
     head: Linear
     observations: Normalizer
@@ -37,13 +37,13 @@ class Sensors(eqx.Module):
 
     @classmethod
     def create(
-        cls, generator: np.random.Generator, layouts: Layouts, frames: int, width: int, told: int
+        cls, generator: np.random.Generator, layouts: Layouts, frames: int, width: int, outputs: int
     ) -> Self:
         layout = layouts.observation
         inputs = layers.history_width(layouts, frames) + layouts.action.features
         return cls(
             reading=MLP.create(generator, [inputs, width, width], jax.nn.silu),
-            telling=Linear.create(generator, width, told),
+            conditioning=Linear.create(generator, width, outputs),
             body=MLP.create(generator, [width, width], jax.nn.silu),
             head=Linear.create(generator, width, layout.features, 0.1),
             observations=Normalizer.identity(layout.reals),
@@ -58,19 +58,19 @@ class Sensors(eqx.Module):
             jnp.concatenate([past, layers.features(self.layouts.action, action)], -1)
         )
 
-    def guess(self, summary: Features) -> Guess:
+    def guess(self, summary: Features) -> SensorOutputs:
         layout = self.layouts.observation
         change, logits = jnp.split(self.head(self.body(summary)), [layout.reals], axis=-1)
-        return Guess(change, layers.by_entry(layout, logits))
+        return SensorOutputs(change, layers.by_entry(layout, logits))
 
-    def error(self, guess: Guess, last: Flat, truth: Flat) -> Float[Array, " batch"]:
+    def error(self, guess: SensorOutputs, last: Flat, truth: Flat) -> Float[Array, " batch"]:
         """Summed over the entries that are not given, as that of a frame is over its pixels."""
         layout = self.layouts.observation
         missed = self.changes((truth - last)[:, : layout.reals]) - guess.change
         nll = -layers.log_likelihood(guess.logits, truth[:, layout.reals :])
         return jnp.concatenate([missed**2, nll], axis=-1) @ np.float32(~layout.is_given)
 
-    def following(self, guess: Guess, last: Flat) -> Flat:
+    def following(self, guess: SensorOutputs, last: Flat) -> Flat:
         """What chance does is left to the model's branches."""
         reals = last[:, : self.layouts.observation.reals] + self.changes.restore(guess.change)
         classes = guess.logits.argmax(-1).astype(reals.dtype)

@@ -7,14 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from simple_rl.config.binding import part
-from simple_rl.config.ranges import Share
+from simple_rl.config.types import Share
 from simple_rl.data.batches import Batch, History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.models.model import ModelSettings, Prediction, WorldModel
+from simple_rl.models.outcomes import Outcome
 from simple_rl.nets.layers import Linear, Normalizer, log_likelihood
 from simple_rl.nets.transformer import Transformer, Trunk, smooth_basis
 from simple_rl.spaces.layouts import Layouts
@@ -64,14 +64,13 @@ class SerializedModel(WorldModel):
         real = jnp.concatenate([batch.history_mask, batch.mask], axis=1)
         weights = real[..., None] * self.significance_decay**serializers.observation.significance
 
-        reward, ending = self._outcome(hidden[:, -1])
-        reward_loss = (self.rewards(batch.rewards)[:, 0] - reward) ** 2
-        termination_loss = optax.sigmoid_binary_cross_entropy(ending, batch.terminated[:, 0])
+        outcome = Outcome.of(self.outcome_head(hidden[:, -1]), self.rewards)
+        terms = outcome.losses(batch.rewards[:, 0], batch.terminated[:, 0])
+        both = (terms["reward_loss"] + terms["termination_loss"])[:, None, None]
         return {
-            "loss": Weighted(nll + (reward_loss + termination_loss)[:, None, None], weights),
+            "loss": Weighted(nll + both, weights),
             "observation_loss": Weighted(nll, weights),
-            "reward_loss": reward_loss,
-            "termination_loss": termination_loss,
+            **terms,
         }
 
     def step(
@@ -83,13 +82,8 @@ class SerializedModel(WorldModel):
         shape = serializers.observation.length, len(action), serializers.observation.vocabulary
         symbols, hidden = self.decode(prompt, jax.random.gumbel(symbol_key, shape))
         observation = serializers.observation.decode(symbols)
-        reward, ending = self._outcome(hidden)
-        return state.then(action, observation), Prediction(
-            observation,
-            reward=self.rewards.restore(reward[:, None])[:, 0],
-            terminated=jax.random.bernoulli(ending_key, jax.nn.sigmoid(ending)),
-            info={},
-        )
+        outcome = Outcome.of(self.outcome_head(hidden), self.rewards).sample(ending_key)
+        return state.then(action, observation), Prediction(observation, *outcome, info={})
 
     def decode(
         self, prompt: Int[Array, "batch symbols"], gumbel: Float[Array, "length batch vocabulary"]
@@ -117,10 +111,3 @@ class SerializedModel(WorldModel):
         vocabulary = self.trunk.serializers.observation.vocabulary
         logits = self.symbol_head(hidden) @ smooth_basis(vocabulary)
         return jnp.where(jnp.arange(vocabulary) < choices[..., None], logits, -1e30)
-
-    def _outcome(
-        self, hidden: Float[Array, "batch width"]
-    ) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
-        """The normalised reward, and the logit of termination."""
-        outputs = self.outcome_head(hidden)
-        return outputs[:, 0], outputs[:, 1] - 3  # Most steps end nothing.

@@ -1,91 +1,45 @@
-"""The simulated env: batched and pure, over any world model."""
+"""The simulator: a batched, pure env over any world model, which starts from real states."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Buffer, History, Observations
-from simple_rl.models.model import Prediction, WorldModel
-from simple_rl.spaces.codec import Codecs
-from simple_rl.spaces.layouts import with_entries
+from simple_rl.models.model import Forecast, Prediction, WorldModel
+from simple_rl.models.rules import Rules
+from simple_rl.spaces.layouts import Layout, vector_of, with_given
 from simple_rl.trainer import devices
-
-Rule = Callable[[Any, Any, Any], Any]  # Of one (observation, action, next observation).
 
 
 class Dream(NamedTuple):
+    """The simulator's state."""
+
     model: Any
     observation: Observations
-    row: Int[Array, " batch"] | None = None  # Where the given entries are read, if there are any.
+    row: Int[
+        Array, " batch"
+    ]  # It runs along the real episode, where the given dimensions are read.
 
 
-@dataclass(frozen=True)
-class Rules:
-    """What the user knows of the env, which then replaces what the model has learned."""
-
-    codecs: Codecs
-    reward_fn: Rule | None = None
-    done_fn: Rule | None = None
-    reward_clip: float | None = None  # As the model learned its own rewards.
-
-    def apply(
-        self,
-        observation: Observations,
-        action: Float[Array, "batch action"],
-        prediction: Prediction,
-    ) -> Prediction:
-        step = observation, action, prediction.observation
-        if self.reward_fn:
-            reward, limit = self._each(self.reward_fn, *step, jnp.float32), self.reward_clip
-            prediction = prediction._replace(reward=reward.clip(-limit, limit) if limit else reward)
-        if self.done_fn:
-            prediction = prediction._replace(terminated=self._each(self.done_fn, *step, bool))
-        return prediction
-
-    def check(self) -> None:
-        layouts = self.codecs.layouts
-        observation, action = (
-            each.make(lambda shape, kind: jax.ShapeDtypeStruct((1, *shape), kind))
-            for each in layouts
-        )
-        for name, rule in {"reward_fn": self.reward_fn, "done_fn": self.done_fn}.items():
-            try:
-                if rule:
-                    each = functools.partial(self._each, rule, dtype=jnp.float32)
-                    jax.eval_shape(each, observation, action, observation)
-            except Exception as error:
-                raise UsageError(
-                    f"SimPLe.{name} must map (observation, action, next_observation) to one value "
-                    f"with jax.numpy; it raised {type(error).__name__}: {error}".splitlines()[0]
-                ) from error
-
-    def _each(self, rule: Rule, before: Array, action: Array, after: Array, dtype: Any) -> Array:
-        observation = self.codecs.observation.trace
-
-        def one(before: Array, action: Array, after: Array) -> Array:
-            value = rule(observation(before), self.codecs.action.trace(action), observation(after))
-            return jnp.asarray(value).reshape(()).astype(dtype)
-
-        return jax.vmap(one)(before, action, after)
-
-
-@dataclass(frozen=True)
-class Simulator:
-    """Built inside a compiled function, around the weights and data that it was given."""
+class Simulator(eqx.Module):
+    """It writes in what is given, and applies what the user knows of rewards and terminations."""
 
     model: WorldModel
     buffer: Buffer
-    frames: int  # How long a history the model begins from.
-    rules: Rules | None = None
-    given: tuple[int, ...] = ()  # These entries go on as they really did, and then stand still.
-    masked: bool = False  # As `ModelSettings.masks_readings`.
-    fenced: bool = False  # Whether rewards bear the cost of passing `Limits.observations`.
+    layout: Layout = eqx.field(static=True)  # Of the observations.
+    frames: int = eqx.field(static=True, default=1)  # How long a history the model begins from.
+    masked: bool = eqx.field(static=True, default=False)  # As `ModelSettings.masks_readings`.
+    rules: Rules | None = eqx.field(static=True, default=None)
+    penalized: bool = eqx.field(static=True, default=False)
+
+    def for_training(self) -> Self:
+        """With rewards that bear the cost of passing `Limits.observations`."""
+        model, buffer = self.model.training_members(), self.buffer.penalized()
+        return dataclasses.replace(self, model=model, buffer=buffer, penalized=True)
 
     def starts(
         self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0
@@ -99,31 +53,54 @@ class Simulator:
         return rows
 
     def at(self, rows: Int[Array, " batch"], history: History | None = None) -> Dream:
-        """From the real past of these rows, or from one that a dream of them has reached."""
-        observation = (
-            history.observation if history else devices.spread(self.buffer.table.observed(rows))
-        )
-        history = devices.spread(
-            history or self.buffer.table.history(rows, self.frames, self.masked)
-        )
-        state = self.model.begin(history.latest(self.frames))
-        return Dream(state, observation, rows if self.given else None)
+        """From the real past of these rows, or from one that a dream has reached beside them.
+
+        Either way, the model gets it masked as in its training.
+        """
+        table = self.buffer.table
+        observation = history.observation if history else table.observed(rows)
+        real = table.history(rows, self.frames, self.masked)
+        past = history.latest(self.frames) if history else real
+        if self.masked:
+            past = jax.tree.map(lambda x, known: jnp.where(jnp.isnan(known), known, x), past, real)
+        return Dream(self.model.begin(devices.spread(past)), devices.spread(observation), rows)
 
     def step(
         self, dream: Dream, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Dream, Prediction]:
         """Differentiable in the action and the dream, as far as the model is."""
-        if (row := dream.row) is None:
-            state, prediction = self.model.step(dream.model, action, key)
-        else:
-            row += self.buffer.table.remaining[row] > 0
-            real = self.buffer.table.observed(row)
-            state, prediction = self.model.step_given(
-                dream.model, action, key, lambda x: with_entries(x, self.given, real)
+        row = self.buffer.table.shifted(dream.row, 1)
+        state, prediction = self.model.step(dream.model, action, key)
+        if given := self.layout.given:
+            real = vector_of(self.buffer.table.observations)[row]
+            seen = with_given(prediction.observation, given, real)
+            state, prediction = (
+                self.model.observe(state, seen),
+                prediction._replace(observation=seen),
             )
         if self.rules:
             prediction = self.rules.apply(dream.observation, action, prediction)
-        if self.fenced and (fence := self.buffer.fence):
-            reward = prediction.reward - fence.cost(prediction.observation)
+        if self.penalized and (penalty := self.buffer.penalty):
+            reward = prediction.reward - penalty.cost(prediction.observation)
             prediction = prediction._replace(reward=reward)
         return Dream(state, prediction.observation, row), prediction
+
+    def forecast(
+        self,
+        history: History,
+        actions: Float[Array, "batch steps action"],
+        given: Float[Array, "batch steps size"],
+        key: PRNGKeyArray,
+        samples: int,
+    ) -> Forecast:
+        """The model's, with the known rules applied to its mean."""
+        found = self.model.forecast(history, actions, given, self.layout, key, samples)
+        if not self.rules:
+            return found
+        before = jax.tree.map(
+            lambda past, mean: jnp.concatenate([past[:, -1:], mean[:, :-1]], axis=1),
+            *(history.observations, found.mean),
+        )
+        learned = Prediction(found.mean, found.reward, found.ended, {})
+        _, reward, ended, _ = jax.vmap(self.rules.apply)(before, actions, learned)
+        return found._replace(reward=reward, ended=jax.lax.cummax(ended.astype(jnp.float32), 1))

@@ -1,4 +1,8 @@
-"""SimPLe's stochastic discrete video model (Kaiser et al., 2019). The defaults are its sizes."""
+"""SimPLe's stochastic discrete video model (Kaiser et al., 2019). The defaults are its sizes.
+
+A U-Net predicts each pixel's shade as a class, with the loss `max(nll - loss_clip, 0)`. Scheduled
+sampling moves its inputs from real frames to its own.
+"""
 
 import dataclasses
 import itertools
@@ -9,16 +13,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from annotated_types import Interval
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.config.ranges import Depth, Range, Size, Weight, Width
+from simple_rl.config.types import Depth, Size, Weight, Width
 from simple_rl.data.batches import Batch, History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.models.discrete_latent import BYTE, Bits, Posterior, Prior, noisy_bits
 from simple_rl.models.model import ModelSettings, Prediction, WorldModel
-from simple_rl.models.multistep import Frames, Losses, OutcomeHead, Truth, uniform, unrolled
+from simple_rl.models.multistep import Frames, Losses, RealStep, uniform, unrolled
+from simple_rl.models.outcomes import TwoHotHead
 from simple_rl.nets import layers
-from simple_rl.nets.convolutions import Convolution, TransposedConvolution, Grid
+from simple_rl.nets.convolutions import Convolution, Grid, TransposedConvolution
 from simple_rl.nets.frames import Background
 from simple_rl.nets.layers import Linear, parameter, rms_norm
 from simple_rl.spaces.layouts import Layouts
@@ -34,13 +40,13 @@ class Video(ModelSettings):
     reads_images = True
     stochastic: bool = True
     width: Width = 96  # It doubles at each of the first three levels.
-    levels: Annotated[int, Range(1, 9)] = 6  # Each halves the frame.
+    levels: Annotated[int, Interval(ge=1, le=9)] = 6  # Each halves the frame.
     bits: Width = 128
     history: Depth = 4
     steps: Depth = 6
     ramp_steps: Size = 40_000  # Until it trains on hard bits and on its own frames alone.
     loss_clip: Weight = 0.03  # A pixel that is this well known gives no gradient.
-    dropout: Annotated[float, Range(0, 0.9)] = 0.15
+    dropout: Annotated[float, Interval(ge=0, le=0.9)] = 0.15
     half_precision: bool = False
 
     def __post_init__(self) -> None:
@@ -53,7 +59,7 @@ class Video(ModelSettings):
         widths = [width * 2 ** min(level, 3) for level in range(self.levels + 1)]
         pairs, deep, small = list(itertools.pairwise(widths)), widths[-1], width * 4 // 3
         cells = -(-shape.height >> self.levels) * -(-shape.width >> self.levels)
-        latent = self.stochastic and Latent(
+        latent = self.stochastic and DiscreteLatent(
             Posterior.create(generator, 2 * shape.channels, small, actions, self.bits),
             Prior.create(generator, cells * deep, small, self.bits),
             Linear.create(generator, self.bits, 2 * deep),
@@ -68,7 +74,7 @@ class Video(ModelSettings):
             actions=tuple(Linear.create(generator, actions, 2 * x) for x in [*widths[1:], deep]),
             latent=latent or None,
             pixels=Linear.create(generator, width, shape.channels * shape.levels),
-            outcome=OutcomeHead.create(generator, deep + width, small),
+            outcome=TwoHotHead.create(generator, deep + width, small),
             background=Background.blank(shape),
             age=Age(parameter(0)),
             layouts=layouts,
@@ -80,7 +86,7 @@ class Age(Frozen):
     steps: Float[Array, ""]
 
 
-class Latent(eqx.Module):
+class DiscreteLatent(eqx.Module):
     posterior: Posterior
     prior: Prior
     injection: Linear
@@ -94,9 +100,9 @@ class VideoModel(WorldModel):
     middle: tuple[Convolution, ...]
     decoder: tuple[TransposedConvolution, ...]
     actions: tuple[Linear, ...]  # For each level of the decoder, then for the bottleneck.
-    latent: Latent | None
+    latent: DiscreteLatent | None
     pixels: Linear
-    outcome: OutcomeHead
+    outcome: TwoHotHead
     background: Background
     age: Age
     layouts: Layouts = eqx.field(static=True)
@@ -121,17 +127,19 @@ class VideoModel(WorldModel):
 
     def adapted(self, statistics: Statistics) -> Self:
         outcome = self.outcome.adapted(statistics.rewards)
-        return dataclasses.replace(self, background=Background.of(statistics.frames), outcome=outcome)
+        return dataclasses.replace(
+            self, background=Background.of(statistics.frames), outcome=outcome
+        )
 
     def after(self, steps: Int[Array, ""]) -> Self:
         return dataclasses.replace(self, age=Age(steps.astype(jnp.float32)))
 
-    def _learn(self, history: History, truth: Truth, keys: PRNGKeyArray) -> tuple[Losses, Frames]:
-        choice = self._cast(layers.features(self.layouts.action, truth.action))
+    def _learn(self, history: History, real: RealStep, keys: PRNGKeyArray) -> tuple[Losses, Frames]:
+        choice = self._cast(layers.features(self.layouts.action, real.action))
         skips, x = self._encode(history, choice, keys)
         losses = {}
         if self.latent:
-            both = jnp.stack([history.observations[:, -1], truth.frame], axis=1)
+            both = jnp.stack([history.observations[:, -1], real.frame], axis=1)
             values = self.latent.posterior(self._cast(self.background.stacked(both, 1)), choice)
             context = jax.lax.collapse(x, 1)
             losses["prior_loss"] = self.latent.prior.loss(context, values)
@@ -142,11 +150,11 @@ class VideoModel(WorldModel):
             with_bits = uniform(keys, 5, 1, 1, 1) < WITH_BITS * self._ramp(2)
             x = jnp.where(with_bits, self._conditioned(x, bits), x)
         logits, summary = self._decode(x, skips, choice)
-        nll = -layers.log_likelihood(logits, truth.frame)
+        nll = -layers.log_likelihood(logits, real.frame)
         losses["observation_loss"] = clipped(nll, self.settings.loss_clip)
-        losses |= self.outcome.losses(summary, truth)
+        losses |= self.outcome.losses(summary, *real[2:])
         own = uniform(keys, 6, 1, 1, 1) < self._ramp()
-        frame = jnp.where(own, logits.argmax(-1).astype(jnp.uint8), truth.frame)
+        frame = jnp.where(own, logits.argmax(-1).astype(jnp.uint8), real.frame)
         return {"loss": sum(losses.values(), jnp.zeros(())), **losses}, frame
 
     def _encode(
@@ -160,7 +168,7 @@ class VideoModel(WorldModel):
             if keys is not None and rate:
                 x = jnp.where(uniform(keys, 7 + level, *x.shape[1:]) < rate, 0, x / (1 - rate))
             x = recomputed(lambda layer, x: rms_norm(jax.nn.relu(layer(x))), convolution, x)
-        return skips, _injected(x, self.actions[-1](choice))
+        return skips, _film(x, self.actions[-1](choice))
 
     def _decode(
         self, x: Grid, skips: list[Grid], choice: Array
@@ -169,7 +177,7 @@ class VideoModel(WorldModel):
         x = jax.nn.relu(self.middle[0](x))
         x = bottleneck = rms_norm(x + jax.nn.relu(self.middle[1](x)))
         for level in reversed(range(len(skips))):
-            x = _injected(x, self.actions[level](choice))
+            x = _film(x, self.actions[level](choice))
             x = recomputed(_enlarged, self.decoder[level], x, skips[level])
         summary = jnp.concatenate([bottleneck.mean((1, 2)), x.mean((1, 2))], axis=-1)
         logits = self.pixels(x).reshape(len(x), *self.layouts.observation.shape, -1)
@@ -177,7 +185,7 @@ class VideoModel(WorldModel):
 
     def _conditioned(self, x: Grid, bits: Bits) -> Grid:
         assert self.latent is not None
-        return _injected(x, self.latent.injection(self._cast(bits)))
+        return _film(x, self.latent.injection(self._cast(bits)))
 
     def _ramp(self, speed: float = 1) -> Float[Array, ""]:
         return jnp.minimum(speed * self.age.steps / self.settings.ramp_steps, 1)
@@ -191,8 +199,8 @@ def clipped(nll: Float[Array, "batch ..."], clip: float) -> Float[Array, " batch
     return jax.lax.collapse(jnp.maximum(nll - clip, 0), 1).mean(-1)
 
 
-def _injected(x: Grid, news: Float[Array, "batch 2*channels"]) -> Grid:
-    gain, shift = jnp.split(news[:, None, None], 2, axis=-1)
+def _film(x: Grid, conditioning: Float[Array, "batch 2*channels"]) -> Grid:
+    gain, shift = jnp.split(conditioning[:, None, None], 2, axis=-1)
     return x * jax.nn.sigmoid(gain) + shift
 
 

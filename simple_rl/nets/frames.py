@@ -16,7 +16,7 @@ KNEE = 0.7  # The contrast that is given half of the largest size. A contrast of
 
 
 class Background(Frozen):
-    """What a frame usually shows. Taken away, it leaves the small things that matter."""
+    """Background subtraction: the median frame is taken away, which leaves what moves."""
 
     median: Float[Array, "height width channels"]
     contrast: Float[Array, ""]  # Of a typical pixel that differs from it.

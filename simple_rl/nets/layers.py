@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from simple_rl.core.machine import check_memory
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Summary
+from simple_rl.data.statistics import Summary
 from simple_rl.spaces.layouts import Layout, Layouts
 from simple_rl.trainer.remat import recomputed
 from simple_rl.trainer.tasks import Frozen

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Shaped
 from simple_rl.nets.layers import Generator, Linear, parameter
 
 FASTEST, SLOWEST = 0.5, 0.01  # The shares of the way that untrained states move in a step.
-PACE = 4.0  # The noise's few weights have far to go, so they count this many times.
+LOGIT_SCALE = 4.0  # A factor on the few weights of the noise and gates, which have far to go.
 LEAST_NOISE = 1e-3
 
 Stack = Float[Array, "members batch *rest"]
@@ -20,9 +20,8 @@ Stack = Float[Array, "members batch *rest"]
 def to_members(x: Shaped[Array, "rows *rest"], members: int, shift: int = 0) -> Stack:
     """Row `i` goes to member `(i + shift) % members`. Zeros make up the last round."""
     x = jnp.pad(x, [(0, -len(x) % members), *[(0, 0)] * (x.ndim - 1)])
-    return jnp.roll(x.reshape(len(x) // members, members, *x.shape[1:]), shift, axis=1).swapaxes(
-        0, 1
-    )
+    rounds = x.reshape(len(x) // members, members, *x.shape[1:])
+    return jnp.roll(rounds, shift, axis=1).swapaxes(0, 1)
 
 
 def from_members(x: Stack, rows: int, shift: int = 0) -> Shaped[Array, "rows *rest"]:
@@ -71,9 +70,9 @@ class ResidualMLP(eqx.Module):
 
 class StateSpace(eqx.Module):
     encoder: ResidualMLP
-    driving: Linear  # Of the inputs: to the hidden layer, and straight to the targets.
+    input_layer: Linear  # Of the inputs: to the hidden layer, and direct to the targets.
     feedback: Linear  # The same, of the state.
-    bending: Linear  # From the hidden layer to the targets and the gates.
+    output_layer: Linear  # From the hidden layer to the targets and the gates.
     rates: Float[Array, "members state"]  # The gates' biases, which span many time scales.
     head: ResidualMLP
 
@@ -91,71 +90,71 @@ class StateSpace(eqx.Module):
         shares = np.tile(np.geomspace(FASTEST, SLOWEST, state), (members, 1))
         return cls(
             encoder=ResidualMLP.create(generator, past, width, state, members),
-            driving=Linear.create(generator, drive, width + state, 0.3, (members,)),
+            input_layer=Linear.create(generator, drive, width + state, 0.3, (members,)),
             feedback=Linear.create(generator, state, width + state, 0.5, (members,)),
-            bending=Linear.create(generator, width, 2 * state, 0.1, (members,)),
-            rates=parameter(np.log(shares / (1 - shares)) / PACE),
+            output_layer=Linear.create(generator, width, 2 * state, 0.1, (members,)),
+            rates=parameter(np.log(shares / (1 - shares)) / LOGIT_SCALE),
             head=ResidualMLP.create(generator, state, width, outputs, members, gain=1.0),
         )
 
-    def encoded(self, past: Stack) -> Stack:
+    def encode(self, past: Stack) -> Stack:
         return jnp.tanh(self.encoder(past))
 
-    def pushes(self, drive: Stack) -> Stack:
-        return _applied(self.driving, drive)
+    def drives(self, drive: Stack) -> Stack:
+        return _applied(self.input_layer, drive)
 
-    def moved(self, state: Stack, pushes: Stack) -> Stack:
-        """It stays within [-1, 1], since it lies between where it was and a tanh."""
-        hidden, straight = jnp.split(
-            self.feedback(state) + pushes, [self.bending.weight.shape[1]], -1
+    def transition(self, state: Stack, drives: Stack) -> Stack:
+        """A gated update, as in a GRU: `x + g * (tanh(f(x, u)) - x)`. It stays within [-1, 1]."""
+        hidden, direct = jnp.split(
+            self.feedback(state) + drives, [self.output_layer.weight.shape[1]], -1
         )
-        bent, gate = jnp.split(self.bending(jnp.tanh(hidden)), 2, axis=-1)
-        share = jax.nn.sigmoid(gate + PACE * self.rates[:, None])
-        return state + share * (jnp.tanh(straight + bent) - state)
+        nonlinear, gate = jnp.split(self.output_layer(jnp.tanh(hidden)), 2, axis=-1)
+        share = jax.nn.sigmoid(gate + LOGIT_SCALE * self.rates[:, None])
+        return state + share * (jnp.tanh(direct + nonlinear) - state)
 
     def run(self, first: Stack, drive: Stack) -> Float[Array, "members batch steps+1 state"]:
-        def step(state: Stack, pushes: Stack) -> tuple[Stack, Stack]:
-            return (moved := self.moved(state, pushes)), moved
+        def step(state: Stack, drives: Stack) -> tuple[Stack, Stack]:
+            return (following := self.transition(state, drives)), following
 
-        _, states = jax.lax.scan(step, first, self.pushes(jnp.moveaxis(drive, 2, 1)).swapaxes(0, 1))
+        _, states = jax.lax.scan(step, first, self.drives(jnp.moveaxis(drive, 2, 1)).swapaxes(0, 1))
         return jnp.moveaxis(jnp.concatenate([first[None], states]), 0, 2)
 
-    def shown(self, state: Stack) -> Stack:
+    def output(self, state: Stack) -> Stack:
         return 3 * self.head(state)  # So that the data's whole range lies where tanh is not flat.
 
 
 class NoiseModel(eqx.Module):
-    """What the state leaves unexplained: a drift that lasts, and noise that does not."""
+    """What the state leaves unexplained: an AR(1) disturbance, and white sensor noise."""
 
-    sensor: Float[Array, "members reals"]  # Logarithms of deviations, and logits, all over PACE.
+    sensor: Float[Array, "members reals"]  # Log deviations and logits, over LOGIT_SCALE.
     drift: Float[Array, "members reals"]
-    lasting: Float[Array, "members reals"]
-    believed: Float[Array, "members reals"]  # The share of the latest miss that is taken as real.
+    persistence: Float[Array, "members reals"]
+    gain: Float[Array, "members reals"]  # The share of the last innovation that is disturbance.
 
     @classmethod
     def create(cls, members: int, reals: int) -> Self:
-        return cls(*(parameter(np.full((members, reals), x / PACE)) for x in (-2, -1, 3, 0)))
+        return cls(*(parameter(np.full((members, reals), x / LOGIT_SCALE)) for x in (-2, -1, 3, 0)))
 
-    def begun(self, missed: Stack) -> Stack:
-        return jax.nn.sigmoid(PACE * self.believed)[:, None] * missed
+    def initial(self, innovation: Stack) -> Stack:
+        return jax.nn.sigmoid(LOGIT_SCALE * self.gain)[:, None] * innovation
 
-    def faded(self, offset: Stack, steps: int) -> Float[Array, "members batch steps reals"]:
-        return offset[:, :, None] * self._left(steps)[:, None]
+    def decayed(self, offset: Stack, steps: int) -> Float[Array, "members batch steps reals"]:
+        return offset[:, :, None] * self._decay(steps)[:, None]
 
     def variances(self, steps: int) -> Float[Array, "members steps reals"]:
         sensor, drift = self._deviations()
-        return sensor**2 + drift**2 * (1 - self._left(steps) ** 2)
+        return sensor**2 + drift**2 * (1 - self._decay(steps) ** 2)
 
     def step(self, offset: Stack, drift_noise: Stack, sensor_noise: Stack) -> tuple[Stack, Stack]:
         """The next offset, and what the sensor adds to it."""
-        (sensor, drift), left = self._deviations(), self._left(1)
-        return left * offset + drift * jnp.sqrt(1 - left**2) * drift_noise, sensor * sensor_noise
+        (sensor, drift), decay = self._deviations(), self._decay(1)
+        return decay * offset + drift * jnp.sqrt(1 - decay**2) * drift_noise, sensor * sensor_noise
 
     def _deviations(self) -> tuple[Stack, Stack]:
-        return LEAST_NOISE + jnp.exp(PACE * self.sensor)[:, None], jnp.exp(PACE * self.drift)[
-            :, None
-        ]
+        return LEAST_NOISE + jnp.exp(LOGIT_SCALE * self.sensor)[:, None], jnp.exp(
+            LOGIT_SCALE * self.drift
+        )[:, None]
 
-    def _left(self, steps: int) -> Float[Array, "members steps reals"]:
-        rate = jax.nn.log_sigmoid(PACE * self.lasting)[:, None] - 1e-4
+    def _decay(self, steps: int) -> Float[Array, "members steps reals"]:
+        rate = jax.nn.log_sigmoid(LOGIT_SCALE * self.persistence)[:, None] - 1e-4
         return jnp.exp(rate * jnp.arange(1, steps + 1)[:, None])

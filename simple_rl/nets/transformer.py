@@ -7,10 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from annotated_types import Interval
 from jaxtyping import Array, ArrayLike, Float, Int
 from numpy.typing import NDArray
 
-from simple_rl.config.ranges import Depth, Range, Width
+from simple_rl.config.types import Depth, Width
 from simple_rl.core.errors import UsageError
 from simple_rl.core.machine import check_memory
 from simple_rl.nets.layers import Linear, parameter, rms_norm
@@ -26,8 +27,8 @@ Hidden = Float[Array, "batch symbols width"]
 class Transformer:
     """The serialized model and the Transformer policy read these alike, so their trunks match."""
 
-    vocabulary: Annotated[int, Range(2, 4096)] = 64
-    precision: Annotated[int, Range(1, 16)] = 2
+    vocabulary: Annotated[int, Interval(ge=2, le=4096)] = 64
+    precision: Annotated[int, Interval(ge=1, le=16)] = 2
     max_range: tuple[float, float] = (-10.0, 10.0)
     history: Depth = 1
     width: Width = 32
@@ -67,7 +68,7 @@ def smooth_basis(vocabulary: int) -> NDArray[np.float32]:
     return np.asarray(waves / (1 + (8 * index[:, None] / vocabulary) ** 2), np.float32)
 
 
-class Memory(NamedTuple):
+class KVCache(NamedTuple):
     """One block's cache."""
 
     keys: Float[Array, "batch heads length size"]
@@ -87,18 +88,20 @@ class Block(eqx.Module):
         attend, merge, expand, shrink = (Linear.create(generator, *pair) for pair in sizes)
         return cls(attend, merge, expand, shrink, heads)
 
-    def __call__(self, x: Hidden, memory: Memory | None, start: ArrayLike) -> tuple[Hidden, Memory]:
+    def __call__(
+        self, x: Hidden, cached: KVCache | None, start: ArrayLike
+    ) -> tuple[Hidden, KVCache]:
         batch, count, _ = x.shape
         projected = self.attend(rms_norm(x)).reshape(batch, count, 3, self.heads, -1)
         queries, keys, values = projected.transpose(2, 0, 3, 1, 4)
-        if memory is not None:
-            keys = jax.lax.dynamic_update_slice_in_dim(memory.keys, keys, start, axis=2)
-            values = jax.lax.dynamic_update_slice_in_dim(memory.values, values, start, axis=2)
+        if cached is not None:
+            keys = jax.lax.dynamic_update_slice_in_dim(cached.keys, keys, start, axis=2)
+            values = jax.lax.dynamic_update_slice_in_dim(cached.values, values, start, axis=2)
         scores = queries @ keys.swapaxes(-1, -2) / queries.shape[-1] ** 0.5
         visible = jnp.arange(keys.shape[2]) <= start + jnp.arange(count)[:, None]
         read = jax.nn.softmax(jnp.where(visible, scores, -1e30)) @ values
         x += self.merge(read.swapaxes(1, 2).reshape(x.shape))
-        return x + self.shrink(jax.nn.relu(self.expand(rms_norm(x)))), Memory(keys, values)
+        return x + self.shrink(jax.nn.relu(self.expand(rms_norm(x)))), KVCache(keys, values)
 
 
 class Trunk(eqx.Module):
@@ -111,25 +114,25 @@ class Trunk(eqx.Module):
     def __call__(self, symbols: Int[Array, "batch symbols"]) -> Hidden:
         return self.resume(symbols, [None] * len(self.blocks), 0)[0]
 
-    def empty_cache(self, batch: int) -> list[Memory]:
+    def empty_cache(self, batch: int) -> list[KVCache]:
         (length, width), heads = self.positions.shape, self.blocks[0].heads
         zeros = jnp.zeros((batch, heads, length, width // heads))
-        return [Memory(zeros, zeros)] * len(self.blocks)
+        return [KVCache(zeros, zeros)] * len(self.blocks)
 
     def resume(
         self,
         symbols: Int[Array, "batch symbols"],
-        cache: list[Memory] | list[None],
+        cache: list[KVCache] | list[None],
         start: ArrayLike,
-    ) -> tuple[Hidden, list[Memory]]:
+    ) -> tuple[Hidden, list[KVCache]]:
         """Reads symbols from position `start` on, after those that the cache holds."""
         vocabulary, at = len(self.embedding), start + jnp.arange(symbols.shape[1])
         table = smooth_basis(vocabulary).T @ self.embedding
         number = (4 * symbols / (vocabulary - 1) - 2)[..., None]
         x = jnp.asarray(table)[symbols] + number * jnp.take(self.slopes, at, 0)
         x += jnp.take(self.positions, at, 0)
-        memories = []
-        for block, memory in zip(self.blocks, cache, strict=True):
-            x, memory = recomputed(block, x, memory, start)
-            memories.append(memory)
-        return rms_norm(x), memories
+        updated = []
+        for block, cached in zip(self.blocks, cache, strict=True):
+            x, cached = recomputed(block, x, cached, start)
+            updated.append(cached)
+        return rms_norm(x), updated

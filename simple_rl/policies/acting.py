@@ -10,16 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
-from simple_rl.envs.stepping import PolicyFunction, Earlier, held
+from simple_rl.envs.stepping import Earlier, PolicyFunction, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
 from simple_rl.trainer import devices
 
 STRETCH = 100  # Steps.
-HEATS = 0, 0, 1, 2, 2  # Factors on the noise of classes. Each stretch draws one.
+TEMPERATURES = 0, 0, 1, 2, 2  # Of discrete actions. Each stretch draws one.
 
 
-def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., PolicyFunction]:
+def behavior(
+    policy: Policy, sampling: Sampling, longest_hold: int = 1
+) -> Callable[..., PolicyFunction]:
     """A `Behavior`. With `longest_hold`, the noise is held as `random_behavior` holds actions."""
     # Flat leaves, because taking a module apart at each step costs more than running it.
     leaves, structure = jax.tree.flatten(policy)
@@ -38,9 +40,9 @@ def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Calla
         )
 
         if longest_hold > 1 and policy.layout.classes:
-            noises = _in_stretches(noises, generator)
+            noises = _varied_temperature(noises, generator)
 
-        def choose(observation: Observations, instead: Any = None) -> NDArray[Any]:
+        def act_once(observation: Observations, instead: Any = None) -> NDArray[Any]:
             nonlocal carry
             noise = next(noises) if instead is None else next(noises)._replace(instead=instead)
             with devices.single_precision():
@@ -49,21 +51,21 @@ def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Calla
             return np.asarray(action)
 
         for observation, action in earlier:
-            choose(observation, instead=action)
-        return choose
+            act_once(observation, instead=action)
+        return act_once
 
     return episode
 
 
-def _in_stretches(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
-    """Classes are now the likeliest, and now drawn more widely than the policy would.
+def _varied_temperature(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
+    """Greedy for some stretches, and at a doubled temperature for others.
 
-    Some rewards come only to a long run of the right ones, which constant epsilon would never let
-    happen. But a class that had bad luck at first must be tried again.
+    Some rewards come only to a long run of the right actions, which a constant epsilon would never
+    let happen. But an action that had bad luck at first must be tried again.
     """
     while True:
-        heat = np.float32(generator.choice(HEATS))
-        yield from (x._replace(gumbel=heat * x.gumbel) for x in islice(noises, STRETCH))
+        temperature = np.float32(generator.choice(TEMPERATURES))
+        yield from (x._replace(gumbel=temperature * x.gumbel) for x in islice(noises, STRETCH))
 
 
 @functools.lru_cache(16)

@@ -7,13 +7,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.config.binding import part
-from simple_rl.config.ranges import Depth, Width
+from simple_rl.config.types import Depth, Width
 from simple_rl.data.batches import History
 from simple_rl.nets.transformer import Transformer, Trunk
+from simple_rl.policies.actor_critic import ActorCriticSettings, Torso
 from simple_rl.policies.controller import Controller
 from simple_rl.policies.convolutional import ConvolutionalPolicy
 from simple_rl.policies.mlp import MLPTorso
-from simple_rl.policies.policy import ActorCriticSettings, PolicySettings, Torso
+from simple_rl.policies.policy import PolicySettings
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.spaces.layouts import Layouts
 

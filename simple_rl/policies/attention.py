@@ -1,8 +1,8 @@
-"""Finds the thing that the actions move, and shows the frame as seen from there.
+"""Spatial attention on the object that the actions move, and an egocentric view from there.
 
-What matters is mostly where things are beside oneself. Seen so, a lesson from one corner of the
-frame holds in all the others. The thing is found with no reward: it lies in the cell from which the
-last action can best be told.
+The object is found with no reward, by an attentive inverse dynamics model (Choi et al., 2019): it
+lies in the cell from which the last action is best predicted. Features are then pooled in bands
+around that cell, so that what is learned in one corner of the frame holds in the others.
 """
 
 from typing import Self
@@ -24,18 +24,20 @@ BANDS = 1, 2, 3, 5
 SIDE = 2 * len(BANDS) + 1
 # Of each band. A wide one sums many cells, and would drown what is near.
 WEIGHTS = np.array([0.3, 0.55, 1, 1, 1, 1, 1, 0.55, 0.3], np.float32)
-FINDER_WIDTH = 8
-DOUBT = 0.01
-HASTE = 4.0  # A factor on logits, so that they keep up with layers that have many more weights.
+DETECTOR_WIDTH = 8
+MOTION_PRIOR = 0.01
+LOGIT_SCALE = (
+    4.0  # A factor on logits, so that they keep up with layers that have many more weights.
+)
 
 Cells = Float[Array, "batch rows columns"]
 
 
 class Attention(eqx.Module):
-    finder: MLP
+    detector: MLP
     salience: Linear
     places: Float[Array, "rows columns"]
-    teller: Linear
+    inverse_model: Linear
     layout: Layout = eqx.field(static=True)
 
     @classmethod
@@ -48,53 +50,57 @@ class Attention(eqx.Module):
         actions: Layout,
     ) -> Self:
         return cls(
-            finder=MLP.create(generator, [pixels, FINDER_WIDTH], jax.nn.relu),
-            salience=Linear.create(generator, FINDER_WIDTH, 1, gain=0.01),
+            detector=MLP.create(generator, [pixels, DETECTOR_WIDTH], jax.nn.relu),
+            salience=Linear.create(generator, DETECTOR_WIDTH, 1, gain=0.01),
             places=parameter(np.zeros(cells)),
-            teller=Linear.create(generator, channels, actions.features, gain=0.1),
+            inverse_model=Linear.create(generator, channels, actions.features, gain=0.1),
             layout=actions,
         )
 
     @property
     def width(self) -> int:
         """Of the view."""
-        return SIDE**2 * len(self.teller.weight) + sum(self.places.shape)
+        return SIDE**2 * len(self.inverse_model.weight) + sum(self.places.shape)
 
-    def chances(self, latest: Grid) -> Cells:
-        """That the thing is in each cell. From one frame alone: shown the motion too, it would
+    def weights(self, latest: Grid) -> Cells:
+        """That the object is in each cell. From one frame alone: shown the motion too, it would
         point at an empty cell to say that nothing moved.
         """
-        logits = HASTE * (self.salience(self.finder(latest))[..., 0] + self.places)
+        logits = LOGIT_SCALE * (self.salience(self.detector(latest))[..., 0] + self.places)
         return jax.nn.softmax(logits, axis=(1, 2))
 
-    def view(self, grid: Grid, chances: Cells) -> Float[Array, "batch width"]:
-        """The grid's features by their place beside the thing, and then its own row and column."""
-        sharp = jax.lax.stop_gradient(chances) ** 2  # Doubt is for learning, and would blur it.
+    def view(self, grid: Grid, weights: Cells) -> Float[Array, "batch width"]:
+        """The grid's features by their place beside the object, and then its own row and column."""
+        sharp = jax.lax.stop_gradient(weights) ** 2  # Sharpened, or the view would blur.
         rows, columns = (sharp.sum(axis) / sharp.sum((1, 2))[:, None] for axis in (2, 1))
         down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in (rows, columns))
         around = jnp.einsum("bxc,bycf->bxyf", across, jnp.einsum("byr,brcf->bycf", down, grid))
         return jnp.concatenate([jax.lax.collapse(around, 1), rows, columns], axis=-1)
 
     def nll(
-        self, grid: Grid, chances: Cells, change: Grid, action: Float[Array, "batch action"]
+        self, grid: Grid, weights: Cells, change: Grid, action: Float[Array, "batch action"]
     ) -> Float[Array, " batch"]:
-        """At the last action, as told from where the thing is thought to be.
+        """Of the last action, under a mixture over the cells.
 
-        Half of the looks go to whatever changed, and that keeps a little chance too, or the first
-        guess would be the only one ever tried.
+        Half of the mixture's weight goes to whatever changed, and a prior keeps a little attention
+        there too, or the first guess would be the only one ever tried.
         """
         # The cells come last: a softmax along a short last axis would cost more than all the rest.
-        told = HASTE * jnp.moveaxis(self.teller(grid), -1, 0)
+        predicted = LOGIT_SCALE * jnp.moveaxis(self.inverse_model(grid), -1, 0)
         taken = layers.features(self.layout, action).T[..., None, None]
         cuts = np.cumsum([self.layout.reals, *self.layout.classes])[:-1]
-        (guess, reals), *entries = zip(jnp.split(told, cuts), jnp.split(taken, cuts), strict=True)
+        (guess, reals), *entries = zip(
+            jnp.split(predicted, cuts), jnp.split(taken, cuts), strict=True
+        )
         fits = -((guess - reals) ** 2).sum(0)
         for logits, chosen in entries:  # Before an episode's first action, none is chosen.
             fits += (chosen * logits).sum(0) - chosen.sum(0) * jax.nn.logsumexp(logits, 0)
-        stir = jnp.abs(change).sum(-1) + 1e-3
-        stir /= stir.sum((1, 2), keepdims=True)
-        neglect = -(stir * jnp.log(chances + 1e-30)).sum((1, 2))
-        return DOUBT * neglect - jax.nn.logsumexp(jnp.log((chances + stir) / 2) + fits, (1, 2))
+        motion = jnp.abs(change).sum(-1) + 1e-3
+        motion /= motion.sum((1, 2), keepdims=True)
+        cross_entropy = -(motion * jnp.log(weights + 1e-30)).sum((1, 2))
+        return MOTION_PRIOR * cross_entropy - jax.nn.logsumexp(
+            jnp.log((weights + motion) / 2) + fits, (1, 2)
+        )
 
 
 def _bands(cells: int) -> NDArray[np.float32]:

@@ -13,15 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.config.ranges import Width
+from simple_rl.config.types import Width
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.nets import layers
 from simple_rl.nets.layers import Linear, Normalizer, parameter
 from simple_rl.policies.distributions import Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
-from simple_rl.spaces.layouts import FREE, Layout, Layouts
+from simple_rl.spaces.action_filter import FREE
+from simple_rl.spaces.layouts import Layout, Layouts
 
 NEAR = 0.15  # In standard deviations. An error past this winds an integrator up no faster.
 FULL = 3.0  # The most that an integrator holds.
@@ -62,7 +63,7 @@ class Carry(NamedTuple):
 
 
 class ControllerNetwork(Policy):
-    """A decision's details say how far it wished to go past its bounds and rates."""
+    """A decision's details say how far its proposal lay past the bounds and rates."""
 
     observations: Normalizer
     actions: Normalizer
@@ -88,7 +89,7 @@ class ControllerNetwork(Policy):
     def act(
         self, carry: Carry, observation: Float[Array, "batch size"], noise: Noise
     ) -> tuple[Carry, Decision]:
-        observation, errors = self._aimed(observation)
+        observation, errors = self._errors(observation)
         seen = layers.features(self.layouts.observation, observation, self.observations)
         near, known = jnp.tanh(errors / NEAR), carry.previous < 1.5
         previous = jnp.where(known, self.actions(carry.previous), 0)
@@ -96,23 +97,22 @@ class ControllerNetwork(Policy):
         inputs = jnp.concatenate([now, known[:, :1] - 1.0, *carry[:2]], axis=-1)
 
         state = len(self.rates)
-        targets, gates, pace = jnp.split(self.filters(inputs), [state, 2 * state], axis=-1)
+        targets, gates, gain = jnp.split(self.filters(inputs), [state, 2 * state], axis=-1)
         share = jax.nn.sigmoid(gates + self.rates)
         filtered = carry.filtered + share * (jnp.tanh(targets) - carry.filtered)
-        winding = (0.005 + 0.2 * jax.nn.sigmoid(pace - 2)) * near
-        integrals = jnp.clip(carry.integrals + winding, -FULL, FULL)
+        increment = (0.005 + 0.2 * jax.nn.sigmoid(gain - 2)) * near
+        integrals = jnp.clip(carry.integrals + increment, -FULL, FULL)
 
         hidden = jnp.tanh(self.hidden(jnp.concatenate([inputs, filtered], axis=-1)))
-        wish = self.actions.restore(self.head(jnp.concatenate([inputs, hidden], axis=-1)))
-        action = jnp.clip(wish + 0.1 * noise.normal, *self.layout.window(carry.previous))
+        proposed = self.actions.restore(self.head(jnp.concatenate([inputs, hidden], axis=-1)))
+        action = self.layout.filter(proposed + 0.1 * noise.normal, carry.previous)
         if noise.instead is not None:
             action = jnp.broadcast_to(noise.instead, action.shape)
-        return Carry(filtered, integrals, action), Decision(action, wish - action)
+        return Carry(filtered, integrals, action), Decision(action, proposed - action)
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         if trained:
             return self
-        assert statistics.actions is not None
         seen = Normalizer.of(statistics.observations)
         # A setpoint is read on its reading's scale, even if it never moved in the log.
         source = self.layouts.observation.readings[: len(seen.mean)]
@@ -120,7 +120,7 @@ class ControllerNetwork(Policy):
         actions = Normalizer.of(statistics.actions)
         return dataclasses.replace(self, observations=observations, actions=actions)
 
-    def _aimed(
+    def _errors(
         self, observation: Float[Array, "batch size"]
     ) -> tuple[Float[Array, "batch size"], Float[Array, "batch tracks"]]:
         """With each setpoint inside its reading's limits; and the errors, in deviations."""

@@ -10,22 +10,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from annotated_types import Interval
 from jaxtyping import Array, Float, UInt8
 
-from simple_rl.config.ranges import Depth, Positive, Range, Width
+from simple_rl.config.types import Depth, Positive, Width
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.nets import frames, layers
 from simple_rl.nets.convolutions import Convolution, Grid, to_patches
 from simple_rl.nets.frames import Background
 from simple_rl.nets.layers import MLP
+from simple_rl.policies.actor_critic import ActorCriticSettings, Torso
 from simple_rl.policies.attention import Attention
 from simple_rl.policies.mlp import MLPTorso
-from simple_rl.policies.policy import ActorCriticSettings, Torso
 from simple_rl.policies.values import BucketHead, ValueHead
 from simple_rl.spaces.layouts import Layouts, frame_of, vector_of
 
-STILLNESS = 0.5
+STATIC_WEIGHT = 0.5
 
 # The channels, size and stride of each layer, over the grid of patches.
 Convolutions = tuple[tuple[Width, Depth, Depth], ...]
@@ -39,9 +40,13 @@ class ConvolutionalPolicy(ActorCriticSettings):
     convolutions: Convolutions = ((16, 3, 1),)
     width: Width = 128
     torsos: Literal[1, 2] = 1
-    buckets: Annotated[int, Range(2, 16_384)] | None = None  # For a distribution of values.
+    buckets: Annotated[int, Interval(ge=2, le=16_384)] | None = (
+        None  # For a distribution of values.
+    )
     bucket_width: Positive = 0.04
-    threshold: Annotated[float, Range(0, 0.99)] = 0.0  # Advantages ignore this much of its low end.
+    threshold: Annotated[float, Interval(ge=0, le=0.99)] = (
+        0.0  # Advantages ignore this much of its low end.
+    )
     half_precision: bool = False
 
     def __post_init__(self) -> None:
@@ -74,7 +79,7 @@ class ConvolutionalTorso(Torso):
     dense: MLP
     side: int = eqx.field(static=True)
     half_precision: bool = eqx.field(static=True)
-    focus: Attention | None = None
+    attention: Attention | None = None
 
     @classmethod
     def create(
@@ -86,7 +91,7 @@ class ConvolutionalTorso(Torso):
         convolutions: Convolutions,
         width: int,
         half_precision: bool = False,
-        focused: bool = False,
+        attentive: bool = False,
     ) -> Self:
         shape = layouts.observation.frame
         assert shape is not None
@@ -96,35 +101,37 @@ class ConvolutionalTorso(Torso):
         for outputs, size, stride in convolutions:
             stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
             rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
-        focus, inputs = None, rows * columns * channels
-        if focused:
+        attention, inputs = None, rows * columns * channels
+        if attentive:
             pixels = _cell_side(side, stack) ** 2 * shape.channels
-            focus = Attention.create(generator, (rows, columns), pixels, channels, layouts.action)
-            inputs = focus.width
+            attention = Attention.create(
+                generator, (rows, columns), pixels, channels, layouts.action
+            )
+            inputs = attention.width
         dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
-        return cls(Background.blank(shape), tuple(stack), dense, side, half_precision, focus)
+        return cls(Background.blank(shape), tuple(stack), dense, side, half_precision, attention)
 
     def __call__(self, history: History) -> Float[Array, "batch width"]:
-        return self.studied(history)[0]
+        return self.with_loss(history)[0]
 
-    def studied(
+    def with_loss(
         self, history: History
     ) -> tuple[Float[Array, "batch width"], Float[Array, " batch"]]:
-        """Its features, and the loss that trains its focus."""
+        """Its features, and the loss that trains its attention."""
         stack = frame_of(history.observations)
         grid, nll = self._grid(stack), jnp.zeros(len(stack))
         seen = jax.lax.collapse(grid, 1)
-        if self.focus:
+        if self.attention:
             side = _cell_side(self.side, self.convolutions)
             before, latest = (to_patches(self.background(stack[:, n]), side) for n in (-2, -1))
-            chances = self.focus.chances(latest)
-            seen = self.focus.view(grid, chances)
-            nll = self.focus.nll(grid, chances, latest - before, history.actions[:, -1])
+            weights = self.attention.weights(latest)
+            seen = self.attention.view(grid, weights)
+            nll = self.attention.nll(grid, weights, latest - before, history.actions[:, -1])
         return self.dense(seen).astype(jnp.float32), nll
 
     def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:
         x = self.background.stacked(stack, self.side)
-        x = _as_motion(x, stack.shape[1]) if self.focus else x
+        x = _as_motion(x, stack.shape[1]) if self.attention else x
         x = x.astype(jnp.bfloat16) if self.half_precision else x
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
@@ -132,17 +139,19 @@ class ConvolutionalTorso(Torso):
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         return (
-            self if trained else dataclasses.replace(self, background=Background.of(statistics.frames))
+            self
+            if trained
+            else dataclasses.replace(self, background=Background.of(statistics.frames))
         )
 
 
 def _as_motion(stacked: Grid, count: int) -> Grid:
     """The changes between frames, and then the latest, fainter. What stands still, such as a score
-    or a wall, tells one moment from another, and so lets a network learn its steps by heart.
+    or a wall, tells one moment from another, and so lets a network memorise its steps.
     """
     size = stacked.shape[-1] // count
     changes = stacked[..., size:] - stacked[..., :-size]
-    return jnp.concatenate([changes, STILLNESS * stacked[..., -size:]], axis=-1)
+    return jnp.concatenate([changes, STATIC_WEIGHT * stacked[..., -size:]], axis=-1)
 
 
 def _cell_side(patch: int, convolutions: Sequence[Convolution]) -> int:

@@ -11,7 +11,7 @@ from simple_rl.nets.layers import log_likelihood
 from simple_rl.spaces.layouts import Layout
 
 HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
-HEAT = 1e15  # Drowns every logit but that of a class which cannot be taken.
+UNIFORM = 1e15  # A temperature that drowns every logit but those that are masked.
 
 
 class Sampling(NamedTuple):
@@ -33,16 +33,22 @@ class Noise(NamedTuple):
             noise: Any = np.zeros(reals, np.float32), np.zeros(classes, np.float32)
             if layout.mask or layout.rates:  # The policy must still have its say.
                 return cls._make(
-                    [noise[0], np.float32(HEAT * generator.gumbel(size=classes)), None]
+                    [noise[0], np.float32(UNIFORM * generator.gumbel(size=classes)), None]
                 )
             return cls._make([*noise, layout.uniform(generator)])
         noise = generator.normal(size=reals), generator.gumbel(size=classes)
         return cls._make([*(np.float32(sampling.temperature * each) for each in noise), None])
 
     @classmethod
-    def draw(cls, layout: Layout, key: PRNGKeyArray, count: int, sampling: Sampling) -> "Noise":
-        reals, classes = _shapes(layout)
-        return _drawn(key, (count, *reals), (count, *classes), sampling)
+    def draw(cls, layout: Layout, key: PRNGKeyArray, count: Any, sampling: Sampling) -> "Noise":
+        """For a batch of `count`, which may be a shape."""
+        reals, classes = ((*np.atleast_1d(count), *shape) for shape in _shapes(layout))
+        return _drawn(key, reals, classes, sampling)
+
+    @classmethod
+    def none(cls, layout: Layout, *batch: int) -> "Noise":
+        """For the likeliest action."""
+        return cls(*(jnp.zeros((*batch, *shape)) for shape in _shapes(layout)))
 
 
 def _shapes(layout: Layout) -> tuple[tuple[int], tuple[int, int]]:
@@ -52,14 +58,14 @@ def _shapes(layout: Layout) -> tuple[tuple[int], tuple[int, int]]:
 def _drawn(
     key: PRNGKeyArray, reals: tuple[int, ...], classes: tuple[int, ...], sampling: Sampling
 ) -> Noise:
-    """Epsilon applies to the discrete entries."""
+    """Discrete actions are drawn by the Gumbel-max trick, and only they are epsilon-greedy."""
     normal_key, gumbel_key, epsilon_key = jax.random.split(key, 3)
     normal = sampling.temperature * jax.random.normal(normal_key, reals)
-    heat: Any = sampling.temperature
+    temperature: Any = sampling.temperature
     if sampling.epsilon:
         explores = jax.random.bernoulli(epsilon_key, sampling.epsilon, (*classes[:-2], 1, 1))
-        heat = jnp.where(explores, HEAT, heat)
-    return Noise(normal, heat * jax.random.gumbel(gumbel_key, classes))
+        temperature = jnp.where(explores, UNIFORM, temperature)
+    return Noise(normal, temperature * jax.random.gumbel(gumbel_key, classes))
 
 
 class Actions(NamedTuple):
@@ -99,7 +105,10 @@ class Actions(NamedTuple):
         return gaussian.sum(-1) + log_likelihood(self.logits, classes).sum(-1)
 
     def barrier(self) -> Float[Array, "*batch"]:
-        """The classes' mean nll. Unlike entropy, it pulls hardest on the least likely."""
+        """A log barrier: the mean of `-log p` over the discrete actions.
+
+        Unlike entropy, it pulls hardest on the least likely.
+        """
         exists = self.logits > -1e29
         nll = jnp.where(exists, -jax.nn.log_softmax(self.logits), 0)
         return (nll.sum(-1) / exists.sum(-1)).sum(-1)

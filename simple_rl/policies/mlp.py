@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.nets import layers
 from simple_rl.nets.layers import MLP, Linear, Normalizer
-from simple_rl.policies.policy import Torso
+from simple_rl.policies.actor_critic import Torso
 from simple_rl.spaces.layouts import Layouts
 
 

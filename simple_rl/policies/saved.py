@@ -9,7 +9,7 @@ import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +22,7 @@ from simple_rl.policies import acting
 from simple_rl.policies.architectures import ARCHITECTURES
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
-from simple_rl.policies.range_check import (
-    NO_DATA,
-    ActionFilter,
-    DataRange,
-    ObservationRefused,
-    RangeCheck,
-)
+from simple_rl.policies.range_check import NO_DATA, DataRange, ObservationRefused, RangeCheck
 from simple_rl.spaces import structure
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.fields import flat_mask
@@ -37,9 +31,6 @@ from simple_rl.spaces.structure import MASK
 from simple_rl.storage import archive, trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.directory import RunDirectory
-
-# The env's other settings are written only if set, so that a policy's bytes outlive a new one.
-FIRST = ("id", "kwargs", "legacy_gym", "repeatable", "atari_100k")
 
 Verdict = Literal["better", "not shown", "worse", "unsupported"]
 
@@ -64,34 +55,29 @@ def policy_bytes(
     codecs: Codecs,
     temperature: float,
     env: Env,
-    from_log: bool = False,
-    data_range: DataRange | None = None,
-    period: Period | None = None,
+    data_range: DataRange,
+    log: dict[str, Any] | None = None,
 ) -> bytes:
+    """`log` is as `Manifest.log`."""
     record: Any = settings
     notes = {
         "architecture": type(settings).__name__,
         "settings": dataclasses.asdict(record),
         "spaces": codecs.to_json(),
         "temperature": temperature,
-        "env": {
-            name: x for name, x in vars(env).items() if name in FIRST or x != getattr(Env, name)
-        },
+        "env": vars(portable(env)),
+        "log": bool(log and not log["with_env"]),
+        "range": np.nan_to_num(np.array(data_range, np.float32)).tolist(),  # JSON lacks infinity.
+        "period": Period.of_log(log),
+        "verdict": None,
     }
-    ends = (
-        data_range and np.nan_to_num(np.array(data_range, np.float32)).tolist()
-    )  # JSON lacks inf.
-    optional = {"log": from_log, "range": ends, "period": period}
-    return archive.pack("policy", weights, notes | {name: x for name, x in optional.items() if x})
+    return archive.pack("policy", weights, notes)
 
 
 def with_verdict(path: Path, verdict: Verdict | None) -> bytes:
     """The bytes of this policy file, with the verdict in the place of any that it has."""
-    if verdict not in (*get_args(Verdict), None):
-        raise ValueError(f"{verdict!r} is no verdict")
     weights, notes = archive.unpack("policy", path.read_bytes(), path)
-    notes.pop("verdict", None)
-    return archive.pack("policy", weights, notes | ({"verdict": verdict} if verdict else {}))
+    return archive.pack("policy", weights, notes | {"verdict": verdict})
 
 
 class LoadedPolicy:
@@ -111,17 +97,17 @@ class LoadedPolicy:
         self.codecs = Codecs.from_json(notes["spaces"])
         self.observation_space, self.action_space = (codec.space for codec in self.codecs)
         self.temperature: float = notes["temperature"]
-        self.env = Env(**notes["env"])
+        self.env = Env(**notes["env"] | {"given": ()})
         self.action_repeat = self.env.action_repeat  # Apply each action for so many steps.
         template = settings.create(self.codecs.layouts, np.random.default_rng(0))
         self.network = trees.from_arrays(template, arrays)
         self.behavior = acting.behavior(self.network, Sampling(self.temperature))
-        self.verdict: Verdict | None = notes.get("verdict")
-        self.period = Period(*notes["period"]) if "period" in notes else None
-        self._from_log, layout = notes.get("log", False), self.codecs.observation.layout
-        data = notes.get("range") or _range_of_normalizer(arrays, layout.reals)
-        self.range_check = RangeCheck(layout, DataRange(*np.array(data, float)), self._from_log)
-        self._filter = ActionFilter(self.codecs.action, np.float64)
+        self.verdict: Verdict | None = notes["verdict"]
+        self.period = notes["period"] and Period(*notes["period"])
+        self._from_log, layout = notes["log"], self.codecs.observation.layout
+        data = DataRange(*np.broadcast_to(np.array(notes["range"], float), (2, layout.reals)))
+        self.range_check = RangeCheck(layout, data, self._from_log)
+        self._filter = self.codecs.action.filter()
         self._latest: NDArray[np.float64] | None = None
         self.reset()
 
@@ -145,21 +131,18 @@ class LoadedPolicy:
             if self._latest is None:  # The next move starts from the action that is held.
                 self._begin(self._filter.middle)
             raise ObservationRefused(str(error), self._member(self._latest)) from None
-        proposed = self._choose(seen)
+        proposed = self._act(seen)
         if not np.isfinite(proposed).all():  # Its memory would keep the fault.
             self._begin(self._filter.middle if self._latest is None else self._latest)
             raise ObservationRefused(
                 "the network's action is not finite", self._member(self._latest)
             )
-        action = self._filter.decode(proposed)
-        if self._latest is not None:
-            action = self._filter.rate_limited(action, self._latest)
-        self._latest = action
-        return self._member(action)
+        self._latest = self._filter(self._filter.decode(proposed), self._latest)
+        return self._member(self._latest)
 
     def _begin(self, standing: NDArray[np.float64] | None) -> None:
         before = None if standing is None else self._filter.encode(standing).astype(np.float32)
-        self._choose, self._latest = self.behavior(self._seed, (), before), standing
+        self._act, self._latest = self.behavior(self._seed, (), before), standing
 
     def _standing(self, action: Any) -> NDArray[np.float64]:
         codec = self.codecs.action
@@ -171,7 +154,7 @@ class LoadedPolicy:
 
         with suppress(LookupError, TypeError, ValueError):  # `split` says what is wrong with it.
             action = structure.assemble(codec.space, clipped)
-        return np.concatenate([x.ravel() for x in codec.split(action).values()], dtype=float)
+        return codec.flatten(codec.split(action))
 
     def _checked(self, observation: Any, mask: Any) -> Observations:
         """The network's input. The ValueError says what is wrong with the observation."""
@@ -192,24 +175,8 @@ class LoadedPolicy:
 
     def _member(self, action: Any) -> Any:
         """A flat action as the caller gets it."""
-        codec = self.codecs.action
-        member = codec.member(
-            {
-                field.name: action[part.entries].reshape(field.shape).astype(field.dtype)
-                for field, part in zip(codec.fields, codec.layout.parts, strict=True)
-            }
-        )
+        member = self.codecs.action.member(self.codecs.action.unflatten(action))
         return {name: float(x) for name, x in member.items()} if self._from_log else member
-
-
-def _range_of_normalizer(weights: Arrays, reals: int) -> DataRange:
-    """For a file that holds no range: three deviations about the mean, if those were measured."""
-    for name, mean in weights.items():
-        if re.search(r"\b(normalizer|observations)/mean$", name):
-            scale = weights[name.removesuffix("mean") + "scale"]
-            if mean.any() or (scale != 1).any():
-                return DataRange(mean - 3 * scale, mean + 3 * scale)
-    return DataRange(np.zeros(reals), np.zeros(reals))
 
 
 def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:

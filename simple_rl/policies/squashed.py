@@ -1,4 +1,4 @@
-"""The policy of soft actor-critic: a Gaussian squashed into the bounds, and classes beside it."""
+"""The actor of SAC: a tanh-squashed Gaussian, and a categorical for each discrete action."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.config.ranges import Depth, Weight, Width
+from simple_rl.config.types import Depth, Weight, Width
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics
+from simple_rl.data.statistics import Statistics
 from simple_rl.nets import layers
 from simple_rl.nets.layers import MLP, Linear, Normalizer
-from simple_rl.policies import bounding
 from simple_rl.policies.convolutional import ConvolutionalTorso, Convolutions
 from simple_rl.policies.distributions import HALF_LOG_TWO_PI, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
@@ -29,8 +28,8 @@ class SquashedPolicy(PolicySettings):
     width: Width = 128
     depth: Depth = 2
     frames: Depth = 1
-    # The odds of a class that is drawn at random. Entropy alone is all spent where the choice
-    # matters least, and a class that looked bad once is then never tried again.
+    # Discrete actions are drawn in proportion to `pi(a) + epsilon / actions`. Entropy alone is all
+    # spent where the choice matters least, and an action that looked bad once is never tried again.
     epsilon: Weight = 0.2
     convolutions: Convolutions | None = None  # With them, it reads images.
     patch: Depth | None = None
@@ -45,7 +44,9 @@ class SquashedPolicy(PolicySettings):
         encoder, inputs = None, layers.history_width(layouts, self.frames)
         if self.convolutions is not None:
             sizes = self.frames, self.patch, self.convolutions, self.width
-            encoder = ConvolutionalTorso.create(generator, layouts, *sizes, focused=self.frames > 1)
+            encoder = ConvolutionalTorso.create(
+                generator, layouts, *sizes, attentive=self.frames > 1
+            )
             inputs += self.width
         widths = [inputs, *[self.width] * self.depth]
         outputs = layouts.action.reals + layouts.action.features
@@ -62,11 +63,11 @@ class SquashedPolicy(PolicySettings):
         )
 
 
-class Soft(NamedTuple):
+class SoftDetails(NamedTuple):
     """The details of its decision."""
 
     inputs: Float[Array, "batch inputs"]  # The normalised history, which the critics read too.
-    chances: Float[Array, "batch classes"]  # Of each class of each discrete entry.
+    probabilities: Float[Array, "batch classes"]  # Of each class of each discrete entry.
     # Of the real entries, as estimated by the action drawn, and of the discrete ones.
     entropies: Float[Array, "batch 2"]
     history: History
@@ -77,14 +78,14 @@ class SquashedActor(Policy):
     changes: Normalizer
     body: MLP
     head: Linear
-    encoder: ConvolutionalTorso | None  # The critics train them.
+    encoder: ConvolutionalTorso | None  # The critics train it.
     layouts: Layouts = eqx.field(static=True)
     frames: int = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
     epsilon: float = eqx.field(static=True)
 
     def inputs(self, history: History) -> Float[Array, "batch inputs"]:
-        """What the encoder make of the frames comes last."""
+        """The encoder's features come last."""
         if not self.encoder:
             return self.numbers(history)
         seen = jax.lax.stop_gradient(self.encoder(history))
@@ -100,13 +101,13 @@ class SquashedActor(Policy):
         features = layers.features(layout, seen, self.normalizer)
         changes = jnp.clip(self.changes(jnp.diff(seen[..., : layout.reals], axis=1)), -20, 20)
         # The older a frame, the fainter, so that a long past does not drown the present at first.
-        faint = 1 / jnp.sqrt(jnp.arange(self.frames - 1, 0, -1))[:, None]
+        decay = 1 / jnp.sqrt(jnp.arange(self.frames - 1, 0, -1))[:, None]
         earlier = (
             changes,
             features[:, :-1, layout.reals :],
             layers.features(self.layout, history.actions),
         )
-        past = jax.lax.collapse(faint * jnp.concatenate(earlier, axis=-1), 1)
+        past = jax.lax.collapse(decay * jnp.concatenate(earlier, axis=-1), 1)
         return jnp.concatenate([past, features[:, -1]], axis=-1)
 
     def decide(self, history: History, noise: Noise) -> Decision:
@@ -114,11 +115,13 @@ class SquashedActor(Policy):
         mean, spread, flat = jnp.split(self.head(self.body(inputs)), [reals, 2 * reals], axis=-1)
         span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
         log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1.2)
-        wide = mean + jnp.exp(log_deviation) * noise.normal
-        log_slope = 2 * (float(np.log(2)) - wide - jax.nn.softplus(-2 * wide))  # Of tanh.
+        unsquashed = mean + jnp.exp(log_deviation) * noise.normal
+        log_slope = 2 * (
+            float(np.log(2)) - unsquashed - jax.nn.softplus(-2 * unsquashed)
+        )  # Of tanh.
         nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
-        logits = layers.by_entry(self.layout, bounding.masked(self.layout, flat, history))
+        logits = layers.by_entry(self.layout, self.masked(flat, history))
         logs, allowed = jax.nn.log_softmax(logits), logits > -1e20
         floor = self.epsilon / max(len(self.layout.classes), 1) / allowed.sum(-1, keepdims=True)
         drawn_by = jnp.where(allowed, jnp.log(jnp.exp(logs) + floor + 1e-30), logits)
@@ -126,13 +129,13 @@ class SquashedActor(Policy):
         exists = np.arange(logits.shape[-1]) < np.array(self.layout.classes, int)[:, None]
         logs = logs[:, *np.nonzero(exists)]
         entropies = jnp.stack([nll.sum(-1), -(jnp.exp(logs) * logs).sum(-1)], axis=-1)
-        action = jnp.concatenate([jnp.tanh(wide), classes.astype(wide.dtype)], axis=-1)
-        action = bounding.paced(self.layout, action, history)
-        return Decision(action, Soft(inputs, jnp.exp(logs), entropies, history))
+        action = jnp.concatenate([jnp.tanh(unsquashed), classes.astype(unsquashed.dtype)], axis=-1)
+        action = self.rate_limited(action, history)
+        return Decision(action, SoftDetails(inputs, jnp.exp(logs), entropies, history))
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         """The critics share its inputs, so all follow a moving normaliser by learning."""
-        calm = statistics.calmed()
-        normalizer, changes = Normalizer.of(calm.observations), Normalizer.of(calm.changes)
+        scaled = statistics.spike_scaled()
+        normalizer, changes = Normalizer.of(scaled.observations), Normalizer.of(scaled.changes)
         encoder = self.encoder and self.encoder.adapted(statistics, trained)
         return dataclasses.replace(self, normalizer=normalizer, changes=changes, encoder=encoder)

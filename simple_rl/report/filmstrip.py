@@ -10,10 +10,11 @@ from gymnasium.spaces import Box
 from numpy.typing import NDArray
 from PIL import Image
 
-from simple_rl.analysis.trained_model import Replayed
+from simple_rl.data.batches import Batch
 from simple_rl.report.animation import FORMATS, write_video
 from simple_rl.spaces.codec import Codec, ImageCodec
 from simple_rl.spaces.images import FrameShape, Framing, Images
+from simple_rl.spaces.layouts import frame_of
 
 SIDE = 160  # Small images are enlarged to about this many pixels.
 STRIP_FRAMES = 11
@@ -28,26 +29,20 @@ def shows_images(codec: Codec) -> bool:
     return plain or codec.images is not None
 
 
-def write_film(path: Path, replayed: Replayed, codec: Codec, below: bytes | None = None) -> None:
+def write_film(
+    path: Path, real: Batch, dreamed: NDArray[Any], codec: Codec, below: bytes | None = None
+) -> None:
     """A video with the episodes side by side, or one picture with time running to the right.
 
     `below` is a PNG to show beneath it.
     """
-    both = replayed.observations, replayed.dreamed_observations[:, 0]
-    episodes = zip(replayed.start, *both, replayed.real, strict=True)
+    both = np.stack([frame_of(real.observations), dreamed], axis=1)
+    first = np.repeat(frame_of(real.history.observations)[:, None, -1:], 2, axis=1)
+    frames = np.concatenate([first, both], axis=2)
+    shown = np.pad(real.mask, [(0, 0), (1, 0)], constant_values=True)
     # [episodes, real and dreamed, steps, height, width, colours]
-    tiles = np.array(
-        [
-            [
-                [
-                    _tile(x, codec) * shown
-                    for x, shown in zip([start, *row], [True, *real], strict=True)
-                ]
-                for row in rows
-            ]
-            for start, *rows, real in episodes
-        ]
-    )
+    tiles = np.array([[[_tile(x, codec) for x in row] for row in rows] for rows in frames])
+    tiles *= shown[:, None, :, None, None, None]
     zoom = max(SIDE // max(tiles.shape[3:5]), 1)
     if path.suffix.lower() in FORMATS:
         grids = list(tiles.transpose(2, 1, 0, 3, 4, 5))
@@ -71,7 +66,10 @@ def _above(top: Image.Image, bottom: Image.Image) -> Image.Image:
 def _tile(observation: NDArray[Any], codec: Codec) -> NDArray[np.uint8]:
     """Each camera's frame with a border, one above the other."""
     if isinstance(codec, ImageCodec):
-        frames, framings = codec.parted(observation), [x.framing for x in codec.cameras]
+        frames, framings = (
+            codec.parted(observation.astype(np.uint8)),
+            [x.framing for x in codec.cameras],
+        )
     else:
         assert isinstance(codec.space, Box)
         framings = [Framing(codec.space, Images(size=SIDE))]

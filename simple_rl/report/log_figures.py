@@ -5,21 +5,23 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from simple_rl.analysis.plant_verdict import Case
-from simple_rl.analysis.step_response import Checks, HeldOutRuns, FOPDT
+from simple_rl.analysis.evidence import ModelChecks
+from simple_rl.analysis.step_response import FOPDT
+from simple_rl.analysis.validation import Validation
 from simple_rl.report import plots
 
 MOST_SHOWN = 8  # Readings, and actions.
 
 
-def held_out(runs: HeldOutRuns, case: Case) -> Figure:
+def held_out(runs: Validation, measured: dict[str, int]) -> Figure:
     """A row for each reading: its free runs, and then its errors by horizon."""
-    names, count = case.log.measured[:MOST_SHOWN], len(runs.rows)
+    names, count = list(measured)[:MOST_SHOWN], runs.stretches
     figure = Figure(figsize=(10, 0.8 + 2.1 * len(names)))
     grid = figure.subplots(len(names), count + 1, squeeze=False)
-    for entry, (name, axes) in enumerate(zip(names, grid, strict=True)):
+    for name, axes in zip(names, grid, strict=True):
+        entry = measured[name]
         for number, axis in enumerate(axes[:-1]):
-            curves = [x[number, :, entry] for x in (runs.logged, runs.mean, runs.margin)]
+            curves = [x[number, :, entry] for x in (runs.real, runs.mean, runs.margin)]
             rows = np.flatnonzero(np.isfinite(curves[0])).max(initial=0) + 1
             plots.free_run(axis, np.arange(1, rows + 1), *(x[:rows] for x in curves))
         for guesses, style, color, label in [
@@ -27,8 +29,9 @@ def held_out(runs: HeldOutRuns, case: Case) -> Figure:
             (runs.linear, "--", plots.GROUPS[0], "linear model"),
             (runs.unchanged, ":", plots.BASELINE, "nothing changes"),
         ]:
-            errors = runs.by_horizon(guesses)[:, entry]
-            axes[-1].plot(np.arange(1, len(errors) + 1), errors, style, color=color, label=label)
+            if guesses is not None:
+                errors = runs.by_horizon(guesses)[:, entry]
+                axes[-1].plot(np.arange(len(errors)) + 1, errors, style, color=color, label=label)
         axes[0].set_ylabel(name)
         axes[-1].set_ylim(0, None)
     for number, axis in enumerate(grid[0]):
@@ -39,16 +42,20 @@ def held_out(runs: HeldOutRuns, case: Case) -> Figure:
     return figure
 
 
-def responses(checks: Checks, case: Case) -> tuple[Figure, list[tuple[str, ...]]]:
+def responses(checks: ModelChecks) -> tuple[Figure, list[tuple[str, ...]]]:
     """And a table's rows: the action, the reading, its gain, dead time and time constant."""
-    actions, names = list(case.log.actions)[:MOST_SHOWN], case.log.measured[:MOST_SHOWN]
-    period = case.facts["period"] or 1
-    unit = "s" if case.facts["dated"] else "time units" if case.facts["period"] else "rows"
+    facts, names = checks.world.log or {}, list(checks.measured)[:MOST_SHOWN]
+    actions = facts["actions"][: min(len(checks.responses), MOST_SHOWN)]
+    period = facts["period"] or 1
+    unit = "s" if facts["dated"] else "time units" if facts["period"] else "rows"
     figure = Figure(figsize=(10, 0.5 + 2 * len(names)))
     grid: Any = figure.subplots(len(names), len(actions), squeeze=False)
     table = []
     for column, entry in np.ndindex(len(actions), len(names)):
-        members, axis = checks.responses[column, :, :, entry], grid[entry, column]
+        members, axis = (
+            checks.responses[column, ..., checks.measured[names[entry]]],
+            grid[entry, column],
+        )
         lag = FOPDT.fitted(members.mean(0))
         steps = min(int(lag.dead_time + 6 * lag.time_constant) + 10, members.shape[1])
         time, shown = period * np.arange(steps + 1), np.pad(members[:, :steps], [(0, 0), (1, 0)])

@@ -1,6 +1,7 @@
 """`report`: one self-contained HTML page for one run or many."""
 
 import base64
+import functools
 import logging
 import os
 from collections import Counter, defaultdict
@@ -14,18 +15,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy import stats
 
-from simple_rl.analysis import plant_verdict, validation
-from simple_rl.analysis.summary import findings
-from simple_rl.analysis.trained_model import TrainedModel
-from simple_rl.analysis.verdict import Errors, Evidence, series, verdict
-from simple_rl.config import parsing
-from simple_rl.core.errors import UsageError
+from simple_rl.analysis.evidence import Evidence, ModelChecks
+from simple_rl.analysis.validation import Validation
+from simple_rl.analysis.verdict import verdict
+from simple_rl.config.parsing import literal
 from simple_rl.report import log_figures, plots
+from simple_rl.run.settings import stored_config
 from simple_rl.storage import files, status
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.manifest import Manifest
-from simple_rl.storage.metrics import Row
+from simple_rl.storage.metrics import Row, series
 from simple_rl.trainer import devices
 
 log = logging.getLogger(__name__)
@@ -33,38 +33,35 @@ SEED = "SimPLe.seed"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSummary:
     path: Path
     status: dict[str, Any]
     evidence: Evidence
     values: dict[str, str]
-    log: dict[str, Any] | None
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path) -> "RunSummary":
         directory = RunDirectory.existing(path)
-        manifest = Manifest.read(directory)
-        bindings = parsing.read_stored(manifest.config).bindings
-        values = {key: parsing.literal(binding.value) for key, binding in bindings.items()}
-        return cls(path, status.status(directory), Evidence.read(directory), values, manifest.log)
+        values = {key: literal(x.value) for key, x in stored_config(directory).bindings.items()}
+        return cls(path, status.status(directory), Evidence.read(directory), values)
 
 
 @devices.set_up_jax()
 def write_report(paths: Sequence[Path], output: Path) -> None:
     files.check_output(output, (".html", ".htm"))
-    runs = [Run.read(path) for path in {path.resolve(): path for path in paths}.values()]
+    runs = [RunSummary.read(path) for path in {path.resolve(): path for path in paths}.values()]
     keys = sorted({key for run in runs for key in run.values})
     differing = [key for key in keys if len({run.values.get(key) for run in runs}) > 1]
     # Runs that differ in nothing but their seed form a group.
-    grouped: dict[tuple[str | None, ...], list[Run]] = defaultdict(list)
-    for run in (run for run in runs if not run.log):
+    grouped: dict[tuple[str | None, ...], list[RunSummary]] = defaultdict(list)
+    for run in (run for run in runs if run.evidence.has_env):
         grouped[tuple(run.values.get(key) for key in differing if key != SEED)].append(run)
     groups = {_group_name(members): members for members in grouped.values()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     sections = []
     with plots.style():
         for run in runs:
-            sections.append((_plant_section if run.log else _run_section)(run))
+            sections.append(_section(run))
             if len(runs) > 1:
                 log.info("%d of %d: %s", len(sections), len(runs), run.path)
         page = templates.get_template("page.html").render(
@@ -76,32 +73,43 @@ def write_report(paths: Sequence[Path], output: Path) -> None:
     files.write_atomically(output, page.encode(errors="replace"))
 
 
-def _group_name(members: list[Run]) -> str:
+def _group_name(members: list[RunSummary]) -> str:
     name = os.fsencode(members[0].path).decode(errors="replace")
     return name + (f" and {len(members) - 1} more" if len(members) > 1 else "")
 
 
-def _group_summary(name: str, members: list[Run]) -> dict[str, Any]:
+def _group_summary(name: str, members: list[RunSummary]) -> dict[str, Any]:
     scores = [run.status["eval_return"] for run in members if run.status["eval_return"] is not None]
-    interval = validation.with_interval(scores) if scores else None
+    interval = _with_interval(scores) if scores else None
     return {"name": name, "count": len(members), "scored": len(scores), "interval": interval}
 
 
-def _plant_section(run: Run) -> dict[str, Any]:
-    try:
-        case = plant_verdict.Case.read(run.path)
-    except UsageError:
-        return vars(run) | {"verdict": findings(run.path)}
-    section = vars(run) | {"verdict": plant_verdict.verdict(case)}
-    if case.checks:
-        figure, section["lags"] = log_figures.responses(case.checks, case)
+def _with_interval(values: list[float]) -> tuple[float, float, float]:
+    """The interquartile mean and its 95% percentile bootstrap interval (Agarwal et al., 2021)."""
+    iqm = functools.partial(stats.trim_mean, proportiontocut=0.25)
+    if min(values) == max(values):
+        return values[0], values[0], values[0]
+    found = stats.bootstrap([values], iqm, n_resamples=2000, method="percentile", rng=0)
+    return iqm(values), *found.confidence_interval
+
+
+def _section(run: RunSummary) -> dict[str, Any]:
+    checks = ModelChecks.read(RunDirectory(run.path))
+    runs = checks.validation if checks else None
+    section = vars(run) | {"log": run.evidence.log, "verdict": verdict(run.evidence, checks)}
+    if run.evidence.has_env:
+        section["picture"] = _picture(_training(run, runs))
+        cause = "no step is held out yet" if checks else "the run has no trained world model"
+        section["note"] = None if runs else f"No model error is shown: {cause}."
+    if checks and checks.measured and len(checks.responses):
+        figure, section["lags"] = log_figures.responses(checks)
         section["responses"] = _picture(figure)
-    if case.checks and case.checks.held_out:
-        section["held_out"] = _picture(log_figures.held_out(case.checks.held_out, case))
+    if checks and checks.measured and runs:
+        section["held_out"] = _picture(log_figures.held_out(runs, checks.measured))
     return section
 
 
-def _run_section(run: Run) -> dict[str, Any]:
+def _training(run: RunSummary, validation: Validation | None) -> Figure:
     figure = Figure(figsize=(10, 2.7))
     trust = series(
         run.evidence.rows, "policy", "trust", "real_steps" if run.status["real_steps"] else "epoch"
@@ -113,18 +121,14 @@ def _run_section(run: Run) -> dict[str, Any]:
         axis.set(title="Trust in the model", xlabel=label, ylim=(0, 1.02))
     _dreamed_beside_real(returns, run)
     _time_by_mode(times, run.evidence.rows)
-    note, errors = None, {}
-    try:
-        errors = validation.error_by_horizon(TrainedModel(run.path))
-        _model_error(forecasts, errors)
-    except UsageError as error:
-        note = f"No model error is shown: {error}."
+    if validation:
+        _model_error(forecasts, validation)
+    else:
         forecasts.set_axis_off()
-    found = verdict(run.evidence, errors)
-    return vars(run) | {"picture": _picture(figure), "verdict": found, "note": note}
+    return figure
 
 
-def _curves(groups: dict[str, list[Run]]) -> Figure:
+def _curves(groups: dict[str, list[RunSummary]]) -> Figure:
     figure = Figure(figsize=(10, 3.4 + 0.1 * len(groups)))
     axis, handles = figure.subplots(), []
     for index, members in enumerate(groups.values()):
@@ -141,17 +145,17 @@ def _curves(groups: dict[str, list[Run]]) -> Figure:
     return figure
 
 
-def _across_seeds(members: list[Run], mode: str) -> Any:
+def _across_seeds(members: list[RunSummary], mode: str) -> Any:
     """Steps, interquartile means, and the two ends of their intervals: [4, points]."""
     by_steps = defaultdict(list)
     for run in members:
         for steps, value in series(run.evidence.rows, mode, "return", "real_steps").items():
             by_steps[steps].append(value)
-    points = [(steps, *validation.with_interval(by_steps[steps])) for steps in sorted(by_steps)]
+    points = [(steps, *_with_interval(by_steps[steps])) for steps in sorted(by_steps)]
     return np.array(points).reshape(-1, 4).T
 
 
-def _dreamed_beside_real(axis: Axes, run: Run) -> None:
+def _dreamed_beside_real(axis: Axes, run: RunSummary) -> None:
     dreamed = series(run.evidence.rows, "policy", "dreamed_return")
     real = run.evidence.real_returns
     axis.plot(list(real), list(real.values()), ".-", color=plots.REAL, label="real")
@@ -163,7 +167,8 @@ def _dreamed_beside_real(axis: Axes, run: Run) -> None:
     axis.legend()
 
 
-def _model_error(axis: Axes, curves: Errors) -> None:
+def _model_error(axis: Axes, validation: Validation) -> None:
+    curves = validation.curves
     for marker, (part, (model, baseline)) in zip(".x", curves.items(), strict=False):
         horizons, of = np.arange(1, len(model) + 1), f" ({part})" * (len(curves) > 1)
         axis.plot(horizons, model, f"{marker}-", color=plots.DREAMED, label=f"model{of}")

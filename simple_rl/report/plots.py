@@ -34,12 +34,14 @@ def style() -> Iterator[None]:
         yield
 
 
-def free_run(axis: Axes, x: Any, logged: Any, mean: Any = None, margin: Any = None) -> None:
-    axis.plot(x, logged, color=REAL, linewidth=0.8, label="logged")
-    if mean is not None:
-        axis.plot(x, mean, color=DREAMED, linewidth=1.1, label="model, running free")
-        band = {"color": DREAMED, "alpha": 0.2, "linewidth": 0, "label": "its 90% band"}
-        axis.fill_between(x, mean - margin, mean + margin, **band)  # type: ignore[arg-type]
+def free_run(axis: Axes, x: Any, *curves: Any, label: str = "logged") -> None:
+    """The real values, and then perhaps a forecast's mean and the margin of its band."""
+    axis.plot(x, curves[0], color=REAL, linewidth=0.8, label=label)
+    if curves[1:]:
+        axis.plot(x, curves[1], color=DREAMED, linewidth=1.1, label="model, running free")
+    if curves[2:]:
+        band: Any = {"color": DREAMED, "alpha": 0.2, "linewidth": 0, "label": "its 90% band"}
+        axis.fill_between(x, curves[1] - curves[2], curves[1] + curves[2], **band)
 
 
 def rendered(figure: Figure, format: str) -> bytes:

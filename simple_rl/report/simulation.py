@@ -12,32 +12,31 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from simple_rl.analysis.prediction import LoadedModel
 from simple_rl.analysis.trained_model import TrainedModel
-from simple_rl.config import parsing as configs
-from simple_rl.config.binding import Builder
+from simple_rl.config import parsing
+from simple_rl.config.binding import overridden
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import History
 from simple_rl.data.replay import filled
 from simple_rl.logs import reading
+from simple_rl.logs.columns import Columns
 from simple_rl.logs.settings import Log
 from simple_rl.models.model import BAND
 from simple_rl.report import plots
 from simple_rl.storage import files
+from simple_rl.storage.archive import Arrays
 from simple_rl.trainer import devices
 
 STEPS_AT_ONCE = 200_000  # Of several sequences, which bounds the memory.
 READING = ("time", "episode", "sheet", "day_first", "decimal", "encoding")  # These may differ.
-
-Columns = dict[str, NDArray[Any]]
 
 
 class Simulated(NamedTuple):
     """For each row of a file. A row that was read whole, or left out, has NaN."""
 
     record: reading.Record
-    mean: Columns
-    margin: Columns  # From the mean to either edge of the band.
+    mean: Arrays
+    margin: Arrays  # From the mean to either edge of the band.
 
 
 @devices.set_up_jax()
@@ -55,7 +54,11 @@ def simulate(
     world = TrainedModel(run)
     if not world.log:
         raise UsageError(f"{run} was not trained on a log; ask its model with simple_rl.load_model")
-    settings = _settings(world.settings.log, log, bindings)
+    for key in parsing.read([], bindings).bindings:
+        if key.removeprefix("Log.") not in READING:
+            raise UsageError(f"{key} cannot change here; Log.{', Log.'.join(READING)} can")
+    settings = overridden(world.settings.log, bindings)
+    settings = dataclasses.replace(settings, files=tuple(map(str, log)), reward=None)
     results = []
     for record in reading.read(settings, asking=True):
         if record.dated == world.log["dated"]:
@@ -74,21 +77,10 @@ def simulate(
     return _scores(results, settings)
 
 
-def _settings(trained: Log, paths: Sequence[Path], bindings: Sequence[str]) -> Log:
-    changes = {}
-    for key, binding in configs.read([], bindings).bindings.items():
-        if key.removeprefix("Log.") not in READING:
-            raise UsageError(f"{key} cannot change here; Log.{', Log.'.join(READING)} can")
-        changes[key] = binding
-    own = Builder(configs.Config(changes), {"Log": Log}).build(configs.Reference("Log", call=True))
-    changed = {name: getattr(own, name) for name in READING if f"Log.{name}" in changes}
-    return dataclasses.replace(trained, files=tuple(map(str, paths)), reward=None, **changed)
-
-
 def _simulated(world: TrainedModel, record: reading.Record, warm_up: int) -> Simulated:
-    model, (seeing, acting), log = LoadedModel(world), world.codecs, world.settings.log
-    seen = seeing.encode({f"observations/{x}": record.values[x] for x in log.observed})
-    actions = acting.encode({f"actions/{x}": record.values[x] for x in log.actions})
+    log, seeing = world.settings.log, world.codecs.observation
+    columns = Columns.of(log, world.codecs)
+    seen, actions = (codec.encode(columns.arrays(record.values, codec)) for codec in world.codecs)
     measured = ~seeing.layout.is_given
     # Sequences of about one length run together, so that few shapes are compiled.
     groups = defaultdict(list)
@@ -100,16 +92,18 @@ def _simulated(world: TrainedModel, record: reading.Record, warm_up: int) -> Sim
         for first in range(0, len(group), size := max(STEPS_AT_ONCE // steps, 1)):
             some = group[first : first + size]
             at = np.array([np.pad(x, (0, warm_up + steps - len(x)), "edge") for x in some])
-            values = seen[at] if world.recipe.masked else np.apply_along_axis(filled, 1, seen[at])
+            values = (
+                seen[at] if world.simulator.masked else np.apply_along_axis(filled, 1, seen[at])
+            )
             taken: Any = np.nan_to_num(actions[at[:, :-1]])  # Only padding follows an unknown one.
-            history = model.padded(History(values[:, :warm_up], taken[:, : warm_up - 1]))
+            history = world.padded(History(values[:, :warm_up], taken[:, : warm_up - 1]))
             known: Any = np.where(measured, np.nan, values[:, warm_up:])
-            run = model.free_run(history, taken[:, warm_up - 1 :], known, 4 * world.members)
+            run = world.forecast(history, taken[:, warm_up - 1 :], known, 4 * world.members)
             for rows, *found in zip(some, *map(np.asarray, (run.mean, run.deviation)), strict=True):
                 mean[rows[warm_up:]], deviation[rows[warm_up:]] = (
                     x[: len(rows) - warm_up] for x in found
                 )
-    places = {name: seeing.entries([name])[0] for name in log.measured}
+    places = {name: columns.observations.index(name) for name in log.measured}
     return Simulated(
         record, *({name: x[:, at] for name, at in places.items()} for x in (mean, BAND * deviation))
     )

@@ -1,55 +1,59 @@
 """Splits a budget of real steps into epochs, and between training and evaluation."""
 
+import math
 import sys
 
-from simple_rl.config import parsing
+from simple_rl.config.parsing import Config
 from simple_rl.core.errors import UsageError
-from simple_rl.run.settings import SimPLe
+from simple_rl.run.mode import Epoch
+from simple_rl.run.settings import SimPLe, stored_config
 from simple_rl.storage.counters import Counters
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.status import read_counters
 
 SHORT_EPOCH = 250  # Where episodes go on across epochs, and so a short one costs nothing.
 SHORT_EPOCH_OF_FRAMES = 1000  # Their networks take longer to save, and learn less from a step.
 STEPS, EPOCHS, SIZE = "SimPLe.steps", "SimPLe.n_epochs", "SimPLe.real_steps_per_epoch"
 
 
-def in_epochs(
-    table: parsing.Config, settings: SimPLe, before: SimPLe | None, counters: Counters
-) -> dict[str, int | None]:
-    """The bindings that spend `SimPLe.steps`. A run that has begun brings `before` and `counters`.
+def in_epochs(config: Config, settings: SimPLe, directory: RunDirectory) -> dict[str, int | None]:
+    """The settings of `SimPLe` that spend its `steps`, from where the run stands.
 
     The epochs do not depend on the budget, so an extended run equals one that asked for more.
     """
     if settings.training_steps is None:
         return {}
-    order = list(table.bindings)
+    order = list(config.bindings)
     if EPOCHS in order and order.index(EPOCHS) > order.index(STEPS):
-        return {STEPS: None}
+        return {"steps": None}
     if settings.offline:
         raise UsageError(f"--steps counts real steps, and with {SIZE} = 0 there are none")
-    size = settings.real_steps_per_epoch
-    if SIZE not in order or table.bindings[SIZE].ours:
+    before, size = (
+        stored_config(directory) if directory.begun else Config(),
+        settings.real_steps_per_epoch,
+    )
+    if SIZE not in order or config.bindings[SIZE].ours:
         short = (SHORT_EPOCH_OF_FRAMES if settings.images else SHORT_EPOCH) * settings.real_streams
-        short = short if settings.continue_episodes else size
-        size = before.real_steps_per_epoch if before else short
-    collected, taken = "collect" in counters.modes_done, _taken(counters)
-    epochs = counters.epoch + collected + max(-(-(settings.training_steps - taken) // size), 0)
-    if before and (before.steps, before.real_steps_per_epoch) == (settings.steps, size):
-        epochs = max(epochs, before.n_epochs)  # A larger share for evaluation takes no epoch away.
-    return {SIZE: size, EPOCHS: epochs}
+        size = before.value(SIZE, short if settings.continue_episodes else size)
+    done, taken = read_counters(directory).collected
+    epochs = done + max(math.ceil((settings.training_steps - taken) / size), 0)
+    if (before.value(STEPS), before.value(SIZE)) == (settings.steps, size):
+        epochs = max(epochs, before.value(EPOCHS))  # A larger share for evaluation takes none away.
+    return {"real_steps_per_epoch": size, "n_epochs": epochs}
 
 
 def for_training(settings: SimPLe, counters: Counters) -> int:
     """In the whole run. Earlier epochs may have had another size."""
-    collected = "collect" in counters.modes_done
-    epochs = settings.n_epochs - counters.epoch - collected
-    planned = _taken(counters) + epochs * settings.real_steps_per_epoch
+    done, taken = counters.collected
+    planned = taken + (settings.n_epochs - done) * settings.real_steps_per_epoch
     return min(planned, settings.training_steps or planned)
 
 
-def _taken(counters: Counters) -> int:
-    """By the collections that are complete."""
-    collected = "collect" in counters.modes_done
-    return counters.real_steps if collected else counters.epoch_began_at.get("collect", 0)
+def current_epoch(settings: SimPLe, counters: Counters) -> Epoch:
+    """The budget may cut the last one short."""
+    earlier = counters.epoch_began_at.get("collect", 0)
+    left = (settings.training_steps or sys.maxsize) - earlier
+    return Epoch(counters.epoch, earlier, max(min(settings.real_steps_per_epoch, left), 0))
 
 
 def for_evaluation(settings: SimPLe, counters: Counters, spent: int, first: bool = False) -> int:

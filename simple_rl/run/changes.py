@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from simple_rl.core.errors import UsageError
-from simple_rl.data.episodes import INITIAL, EpisodeId
+from simple_rl.data.store import INITIAL, EpisodeId
 from simple_rl.envs import determinism, making
 from simple_rl.envs.client import EnvClient
 from simple_rl.envs.pool import EnvPool
 from simple_rl.logs.settings import matching
 from simple_rl.run import collector
-from simple_rl.run.mode import Run
-from simple_rl.run.request import stored
-from simple_rl.run.settings import Resolved, SimPLe
+from simple_rl.run.context import Run
+from simple_rl.run.settings import Resolved, SimPLe, stored
 from simple_rl.storage import fingerprints
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.fingerprints import Fingerprints
@@ -52,7 +51,11 @@ def check(directory: RunDirectory, new: Resolved, accept: bool, names_data: bool
     fixed = any(key.startswith(READ_ONCE) for key in differences)
     fixed |= bool(settings.recording or (rules and settings.log.files))
     if differences and (fixed or not accept):
-        way = "PolicyFunction" if fixed else "Pass --accept-changes to go on with the new ones, or choose"
+        way = (
+            "PolicyFunction"
+            if fixed
+            else "Pass --accept-changes to go on with the new ones, or choose"
+        )
         title = f"{directory.path} holds a run with other settings:"
         raise UsageError("\n".join([title, *_lines(differences), f"{way} another --output-dir"]))
     if "data" in inputs:
@@ -67,7 +70,7 @@ def inputs(
 ) -> dict[str, Fingerprints]:
     """As `Manifest.inputs`. A run keeps to the data that it read at its start."""
     module = (settings.env.id or "").rpartition(":")[0]
-    env = [*envs.instances[0].code, *[module] * module.endswith(".py")] if envs else []
+    env = [*envs.clients[0].code, *[module] * module.endswith(".py")] if envs else []
     return {
         "data": earlier["data"] if "data" in earlier else _data(settings),
         "env": fingerprints.of_code(env),
@@ -80,22 +83,19 @@ def inputs(
 def check_edited_env(run: Run) -> None:
     """Takes the best and the worst stored episode again, since they show most of the reward."""
     store = run.files.episodes
-    places = [place for epoch in store.epochs if epoch != INITIAL for place in store.entries(epoch)]
-    continued = {earlier for place in places for earlier in list(store.pieces(place))[:-1]}
-    ranked = sorted(
-        (place for place in places if place not in continued),
-        key=lambda place: sum(piece.total_reward for piece in store.pieces(place).values()),
-    )
+    ids = [id for epoch in store.epochs if epoch != INITIAL for id in store.index(epoch)]
+    continued = {earlier for id in ids for earlier in list(store.segments(id))[:-1]}
+    ranked = sorted((id for id in ids if id not in continued), key=store.total_reward)
     log.info("the env's code was edited, so up to two stored episodes are taken again as a check")
 
-    def repeat(place: EpisodeId, env: EnvClient) -> Iterator[determinism.Difference | None]:
-        yield collector.first_difference(run, env, place)
+    def repeat(id: EpisodeId, env: EnvClient) -> Iterator[determinism.Difference | None]:
+        yield collector.repeat(run, env, id)
 
     assert run.envs is not None
-    for place in dict.fromkeys(ranked[:1] + ranked[-1:]):
-        [found] = run.envs.run([functools.partial(repeat, place)])
+    for id in dict.fromkeys(ranked[:1] + ranked[-1:]):
+        [found] = run.envs.run([functools.partial(repeat, id)])
         if found:
-            raise collector.changed_env(found, place)
+            raise collector.changed_env(found, id)
 
 
 def _check_data(directory: RunDirectory, changed: list[str], names_data: bool) -> None:

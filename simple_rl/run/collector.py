@@ -1,4 +1,4 @@
-"""The mode that gathers real steps. What it finishes goes straight to disk and is never redone."""
+"""The collector: it runs a behaviour policy in the real env, and appends to the store."""
 
 import functools
 import logging
@@ -10,212 +10,165 @@ import numpy as np
 
 from simple_rl.core import seeds
 from simple_rl.core.errors import Error, Interrupted, Refused
-from simple_rl.data.episodes import Episode, EpisodeId
+from simple_rl.data.episodes import EpisodeBatch, Step
+from simple_rl.data.store import INITIAL, EpisodeId
 from simple_rl.envs import determinism
 from simple_rl.envs.client import EnvClient
 from simple_rl.envs.determinism import Difference
-from simple_rl.envs.stepping import BadValue, Behavior, Step, begun, play_on, random_behavior
-from simple_rl.policies import acting
-from simple_rl.run.mode import RealMode, Run, Span, Work
+from simple_rl.envs.stepping import BadValue, Behavior, play, play_on
+from simple_rl.run.context import Run
+from simple_rl.run.mode import CollectorMode, Epoch, Span, Work
 from simple_rl.run.state import State
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
 
 log = logging.getLogger(__name__)
+
 LONGEST_EPISODE = 10_000  # Under no time limit. It bounds what a resumed run has to repeat.
 
 
-class Collect(RealMode):
+class Collect(CollectorMode):
     """Its local steps are real steps."""
 
     name = "collect"
 
-    def __init__(self, run: Run, behavior: Behavior | None = None) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, behavior: Behavior) -> None:
+        self.run, self.settings = run, run.settings
         self._behavior, self._store = behavior, run.files.episodes
 
-    def steps(self, epoch: int) -> int:
-        return self.run.new_steps
+    def steps(self, epoch: Epoch) -> int:
+        return epoch.new_steps
 
     def stored(self, epoch: int) -> int:
         return self._store.steps(epoch)
 
     def work(self, state: State, span: Span) -> Work:
-        behavior = self._behavior or self._choose_player(state, span.epoch)
-        total, streams = span.last - span.first, self.settings.real_streams
-        left, jobs = total - self.stored(span.epoch), []
-        done = [sum(self._lengths(span.epoch, stream)) for stream in range(streams)]
-        elsewhere = self.stored(span.epoch) - sum(done)  # In streams that the run no longer has.
+        epoch, total, streams = (
+            span.epoch.number,
+            span.last - span.first,
+            self.settings.real_streams,
+        )
+        left, jobs = total - self.stored(epoch), []
+        done = [self._store.steps(epoch, stream) for stream in range(streams)]
+        elsewhere = self.stored(epoch) - sum(done)  # In streams that the run no longer has.
         for stream, taken in enumerate(done):
             steps = min(max(len(range(stream, total, streams)) - taken, 0), max(left, 0))
             left -= steps
-            jobs.append(functools.partial(self._stream, behavior, span.epoch, stream, taken + steps))
+            jobs.append(functools.partial(self._stream, epoch, stream, taken + steps))
         yield state, max(span.first + elsewhere + sum(done), span.now), {}
         assert self.run.envs is not None
         with closing(self.run.envs.run(jobs)) as stored:
             for stream, taken in stored:
                 done[stream] = taken
                 yield state, max(span.first + elsewhere + sum(done), span.now), {}
-
-    def most_repeats(self) -> int:
-        """The steps that may be taken again, to get back to where unfinished episodes stand."""
-        settings, counters, envs = self.settings, self.run.files.counters, self.run.envs
-        epoch = counters.epoch + ("collect" in counters.modes_done)
-        if not (envs and settings.env.repeatable) or epoch >= settings.n_epochs:
-            return 0
-        places = []
-        for stream in range(settings.real_streams):
-            if latest := self._store.latest(epoch, stream):
-                places.append(latest if self._store.interrupted(latest) else None)
-            elif epoch:
-                places.append(self.unfinished(epoch - 1, stream))
-        steps = sum(x.steps for at in places if at for x in self._store.pieces(at).values())
-        if settings.continue_episodes and len(envs.instances) < settings.real_streams:
-            longest = settings.real_streams * (self.run.time_limit or self._longest)
-            later = range(epoch + 1, settings.n_epochs)
-            steps += sum(min(each * settings.real_steps_per_epoch, longest) for each in later)
-        return steps
+        for stream in {id.stream for id in self._store.index(epoch)}:
+            self._store.keep_interrupted(stream)
 
     def finish(self, state: State, span: Span) -> Row:
-        entries = self._store.entries(span.epoch).values()
-        returns = self._store.returns(span.epoch)
-        if not returns and span.epoch == 0 and not self.settings.continue_episodes:
+        store, epoch, steps = self._store, span.epoch.number, span.last - span.first
+        segments, ended = store.index(epoch).values(), store.ended(epoch)
+        cuts = not self.settings.continue_episodes
+        if cuts and not ended and epoch == 0:
             log.warning(
                 "no episode ended in the epoch's %d steps: each is cut there, as by a time limit",
-                span.last - span.first,
+                steps,
             )
-        reward = sum(entry.total_reward for entry in entries) / (span.last - span.first)
-        cut = sum(entry.steps for entry in entries if not entry.ended)
-        cut *= not self.settings.continue_episodes
-        row = {"episodes": len(returns), "steps_in_cut_episodes": cut, "reward_per_step": reward}
-        if returns:
-            row["return"] = float(np.mean(returns))
-        if returns and (clip := self.settings.reward_clip):
-            places = self._store.entries(span.epoch).items()
-            ended = (self._store.whole(place) for place, entry in places if entry.ended)
-            clipped = [x.arrays["rewards"].clip(-clip, clip).sum() for x in ended]
+        row = {
+            "episodes": len(ended),
+            "steps_in_cut_episodes": sum(x.steps for x in segments if cuts and not x.ended),
+            "reward_per_step": sum(x.total_reward for x in segments) / steps,
+        }
+        if ended:
+            row["return"] = float(np.mean([store.total_reward(id) for id in ended]))
+        if ended and (clip := self.settings.reward_clip):
+            clipped = [store.episode(id).arrays["rewards"].clip(-clip, clip).sum() for id in ended]
             row["clipped_return"] = float(np.mean(clipped))
         return row
 
     def distributions(self, state: State, span: Span) -> Arrays:
-        rewards = [each.arrays["rewards"] for each in self._store.episodes(span.epoch)]
-        returns = np.array(self._store.returns(span.epoch))
-        return {"rewards": np.concatenate(rewards), "returns": returns}
-
-    def _choose_player(self, state: State, epoch: int) -> Behavior:
-        settings = self.settings
-        first = epoch == 0 and not settings.cloning.steps and not settings.on_policy_in(epoch)
-        if first or self._tries_luck(epoch):
-            observation, action = self.run.codecs.layouts
-            # Among discrete states nothing has inertia, and holding only narrows what is tried.
-            moves = observation.reals or observation.frame
-            return random_behavior(action, settings.longest_hold if moves else 1)
-        policy = settings.learner.explorer(state.agent)
-        return acting.behavior(policy, settings.collection_sampling, settings.noise_hold)
-
-    def _tries_luck(self, epoch: int) -> bool:
-        """A policy that has seen nothing pay has its blind spots, which chance does not share."""
-        patience = self.settings.fruitless_steps
-        if patience is None or epoch % 2 or not epoch:
-            return False
-        self.run.ingest(epoch - 1)  # A resumed run has not yet.
-        return bool(self.run.buffer.evidence == 0 and self.run.replay.steps >= patience)
-
-    def _lengths(self, epoch: int, stream: int) -> list[int]:
-        return [x.steps for at, x in self._store.entries(epoch).items() if at.stream == stream]
+        store, epoch = self._store, span.epoch.number
+        return {
+            "rewards": np.concatenate([each.arrays["rewards"] for each in store.batches(epoch)]),
+            "returns": np.array([store.total_reward(id) for id in store.ended(epoch)]),
+        }
 
     def _stream(
-        self, behavior: Behavior, epoch: int, stream: int, total: int, env: EnvClient
+        self, epoch: int, stream: int, total: int, env: EnvClient
     ) -> Iterator[tuple[int, int]]:
         """Yields the stream and the number of its steps, each time that it stores some."""
-        lengths = self._lengths(epoch, stream)
-        number, done = len(lengths), sum(lengths)
-        if done < total and self.settings.env.repeatable:
-            last = EpisodeId(epoch, stream, number - 1)
-            if self._store.interrupted(last):  # It is taken again, and then goes on.
-                number, done = number - 1, done - lengths[-1]
+        number, done = len(self._store.index(epoch, stream)), self._store.steps(epoch, stream)
+        kept = self._store.interrupted(EpisodeId(epoch, stream, number - 1))
+        if (
+            kept and done < total and self.settings.env.repeatable
+        ):  # It is taken again, and goes on.
+            number, done = number - 1, done - kept.steps
         while done < total:
-            for steps in self._episode(behavior, EpisodeId(epoch, stream, number), total - done, env):
+            for steps in self._segment(EpisodeId(epoch, stream, number), total - done, env):
                 done += steps
                 yield stream, done
             number += 1
 
-    def _episode(self, behavior: Behavior, place: EpisodeId, most: int, env: EnvClient) -> Iterator[int]:
+    def _segment(self, id: EpisodeId, most: int, env: EnvClient) -> Iterator[int]:
         """Yields the number of steps each time that it stores some."""
-        codecs, name, seed = self.run.codecs, str(place), seed_at(self.settings.seed, place)
-        kept, so_far = self._store.interrupted(place), self._taken_up(env, place)
+        kept, so_far = self._store.interrupted(id), self._taken_up(env, id)
         if kept and kept.continues != bool(so_far):
             yield kept.steps
             return
-        if so_far:
-            observation, done = determinism.values_at(so_far, codecs.observation, -1), so_far.steps
-            earlier = determinism.latest_steps(so_far, codecs, self.settings.policy.frames - 1)
-        else:
-            observation, done, earlier = begun(env, codecs, seed, name), 0, []
-        choose = behavior(seeds.derive(seed, "actions"), earlier)
-        steps = play_on(
-            env, codecs, choose, observation, range(done, min(done + most, self._longest)), name
-        )
-        piece: list[Step] = []
+        taken: list[Step] = []
 
         def store(interrupted: bool = False) -> int:
-            self._store.add(place, Episode.of(piece)._replace(continues=bool(so_far)), interrupted)
-            return len(piece)
+            segment = EpisodeBatch.of_steps(taken)._replace(continues=bool(so_far))
+            self._store.add(id, segment, interrupted)
+            return len(taken)
 
         try:
-            for step in steps:
-                retaken = kept and len(piece) < kept.steps
-                if kept and retaken and (found := determinism.difference(step, kept, len(piece))):
-                    piece.clear()
-                    self._explain(found, env, place)
+            for step in self._play(id, so_far, most, env):
+                retaken = kept and len(taken) < kept.steps
+                if kept and retaken and (found := determinism.difference(step, kept, len(taken))):
+                    taken.clear()
+                    self._explain(found, env, id)
                     yield kept.steps
                     return
-                piece.append(step)
+                taken.append(step)
                 if not self.settings.env.repeatable:
                     yield store()
-                    piece.clear()
+                    taken.clear()
         except (Error, Interrupted) as error:
-            if len(piece) >= (kept.steps if kept else 1):
+            if len(taken) >= (kept.steps if kept else 1):
                 store(interrupted=not isinstance(error, BadValue))  # That would only recur.
             raise
-        if piece:
+        if taken:
             yield store()
-        env.stands_at = place
+        env.stands_at = id
 
-    @property
-    def _longest(self) -> int:
-        endless = self.settings.continue_episodes and not self.run.time_limit
-        return LONGEST_EPISODE if endless else sys.maxsize
+    def _play(
+        self, id: EpisodeId, so_far: EpisodeBatch | None, most: int, env: EnvClient
+    ) -> Iterator[Step]:
+        codecs, seed, longest = self.run.codecs, seed_at(self.settings.seed, id), _longest(self.run)
+        if so_far is None:
+            return play(env, codecs, self._behavior, seed, min(most, longest), str(id))
+        earlier = determinism.latest_steps(so_far, codecs, self.settings.policy.frames - 1)
+        policy = self._behavior(seeds.derive(seed, "actions"), earlier)
+        observation, action = (determinism.values_at(so_far, codec, -1) for codec in codecs)
+        steps = range(so_far.steps, min(so_far.steps + most, longest))
+        return play_on(env, codecs, policy, observation, action, steps, str(id))
 
-    def unfinished(self, epoch: int, stream: int) -> EpisodeId | None:
-        """Where an episode lies that this epoch left for the next one to go on with."""
-        last = self._store.latest(epoch, stream) if self.settings.continue_episodes else None
-        if last is None or any(
-            x["epoch"] == epoch and x.get("cuts") for x in self.run.files.scores
-        ):
-            return None
-        pieces = self._store.pieces(last)
-        too_long = sum(piece.steps for piece in pieces.values()) >= self._longest
-        return None if pieces[last].ended or too_long else last
-
-    def _taken_up(self, env: EnvClient, place: EpisodeId) -> Episode | None:
+    def _taken_up(self, env: EnvClient, id: EpisodeId) -> EpisodeBatch | None:
         """The episode that the last epoch left unfinished, with the env standing at its end."""
-        last = place.epoch and not place.number and self.unfinished(place.epoch - 1, place.stream)
-        if not isinstance(last, EpisodeId) or (
-            env.stands_at != last and not self.settings.env.repeatable
-        ):
+        last = unfinished(self.run, id.epoch - 1, id.stream) if id.number == 0 else None
+        if last is None or (env.stands_at != last and not self.settings.env.repeatable):
             return None
-        if env.stands_at != last and (found := first_difference(self.run, env, last)):
+        if env.stands_at != last and (found := repeat(self.run, env, last)):
             self._explain(found, env, last)
             return None
-        return self._store.whole(last)
+        return self._store.episode(last)
 
-    def _explain(self, found: Difference, env: EnvClient, place: EpisodeId) -> None:
+    def _explain(self, found: Difference, env: EnvClient, id: EpisodeId) -> None:
         """A reward that differs in the same way twice is no noise: the env has been edited."""
         if found.of_reward and not self.run.accept_changes:
-            again = first_difference(self.run, env, place)
+            again = repeat(self.run, env, id)
             if again and again.what == found.what:
-                raise changed_env(again, place)
+                raise changed_env(again, id)
         log.warning(
             "the env did not repeat step %d of an unfinished episode, so that is cut. If it never "
             "does, set Env.repeatable = False, which spares the attempt",
@@ -223,19 +176,52 @@ class Collect(RealMode):
         )
 
 
-def first_difference(run: Run, env: EnvClient, place: EpisodeId) -> Difference | None:
-    """Takes the episode again, from its beginning up to the end of this piece."""
-    first = min(run.files.episodes.pieces(place))
-    episode, seed = run.files.episodes.whole(place), seed_at(run.settings.seed, first)
+def unfinished(run: Run, epoch: int, stream: int) -> EpisodeId | None:
+    """The episode that this epoch left for the next one to go on with."""
+    store = run.files.episodes
+    cut = any(score["epoch"] == epoch and score.get("cuts") for score in run.files.scores)
+    last = store.latest(epoch, stream)
+    if last is None or epoch == INITIAL or cut or not run.settings.continue_episodes:
+        return None
+    return None if last in store.ended(epoch) or store.length(last) >= _longest(run) else last
+
+
+def most_repeats(run: Run) -> int:
+    """The steps that may be taken again, to get back to where unfinished episodes stand."""
+    settings, store, (epoch, _) = run.settings, run.files.episodes, run.files.counters.collected
+    if not (run.envs and settings.env.repeatable) or epoch >= settings.n_epochs:
+        return 0
+    steps = 0
+    for stream in range(settings.real_streams):
+        if latest := store.latest(epoch, stream):
+            steps += store.length(latest) if store.interrupted(latest) else 0
+        elif earlier := unfinished(run, epoch - 1, stream):
+            steps += store.length(earlier)
+    if settings.continue_episodes and len(run.envs.clients) < settings.real_streams:
+        longest = settings.real_streams * (run.time_limit or _longest(run))
+        later = range(epoch + 1, settings.n_epochs)
+        steps += sum(min(each * settings.real_steps_per_epoch, longest) for each in later)
+    return steps
+
+
+def repeat(run: Run, env: EnvClient, id: EpisodeId) -> Difference | None:
+    """Takes the episode again, from its beginning up to the end of this segment."""
+    first = min(run.files.episodes.segments(id))
+    episode, seed = run.files.episodes.episode(id), seed_at(run.settings.seed, first)
     return determinism.first_difference(env, run.codecs, episode, seed, f"the repeat of {first}")
 
 
-def changed_env(found: Difference, place: EpisodeId) -> Refused:
+def changed_env(found: Difference, id: EpisodeId) -> Refused:
     return Refused(
-        f"the env has changed since this run's steps were taken: in {place}, {found}. PolicyFunction "
+        f"the env has changed since this run's steps were taken: in {id}, {found}. Choose "
         "another --output-dir, or pass --accept-changes to learn from old and new steps alike"
     )
 
 
-def seed_at(seed: int, place: EpisodeId) -> int:
-    return seeds.derive(seed, "collect", *place)
+def seed_at(seed: int, id: EpisodeId) -> int:
+    return seeds.derive(seed, "collect", *id)
+
+
+def _longest(run: Run) -> int:
+    endless = run.settings.continue_episodes and not run.time_limit
+    return LONGEST_EPISODE if endless else sys.maxsize

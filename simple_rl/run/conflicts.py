@@ -2,16 +2,17 @@
 
 import logging
 
-from simple_rl.agents.algorithm import Learner
 from simple_rl.agents.awr import AWR
 from simple_rl.agents.backprop import Backprop
 from simple_rl.agents.dqn import DQN
+from simple_rl.agents.on_policy import Learner
 from simple_rl.agents.sac import SAC
+from simple_rl.config.parsing import Config
 from simple_rl.core.errors import UsageError
 from simple_rl.models.model import members_of
 from simple_rl.policies.controller import Controller
 from simple_rl.policies.squashed import SquashedPolicy
-from simple_rl.run.settings import SimPLe
+from simple_rl.run.settings import Dreams, SimPLe, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,15 @@ def check(settings: SimPLe) -> None:
     problems = {
         "Log has columns but no file: give --log, or set Log.files": table.columns
         and not table.files,
-        "a log has no env to step or to evaluate in: start from the preset log": (
-            table.files and (not settings.offline or settings.eval.episodes)
-        ),
         "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
         "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
         "and from base for other learners and policies": built_in and soft[0] != soft[1],
         "Backprop and Controller work only with each other, and with a model: bind both "
         "SimPLe.learner and SimPLe.policy": (built_in and analytic[0] != analytic[1])
         or (analytic[0] and not settings.dreams_in(0)),
+        "under Limits.rate a policy must know its last action, so it needs two frames or more": (
+            limits.rate and settings.policy.frames < 2
+        ),
         "DQN takes one Discrete action, which has no rate: Limits.rate is for Box actions": (
             limits.rate and isinstance(settings.learner, DQN)
         ),
@@ -98,3 +99,26 @@ def check(settings: SimPLe) -> None:
             "ConvolutionalPolicy.threshold has no effect: it acts on the advantages of PPO, and of "
             "REINFORCE with a baseline"
         )
+
+
+def check_in_use(settings: SimPLe, config: Config) -> None:
+    """Refuses a user's setting of the loop that the chosen learner would pass over."""
+    trainer, replays = settings.trainer, settings.off_policy
+    ignored = {
+        "SimPLe.learn_from_real_steps": replays and settings.learn_from_real_steps,
+        "world_model/Trainer.steps": (
+            trainer.steps_per_real_step and not settings.offline and trainer.steps != Trainer.steps
+        ),
+        **{
+            f"Dreams.{name}": isinstance(settings.learner, SAC | Backprop | AWR)
+            for name, value in vars(settings.dreams).items()
+            if value != getattr(Dreams, name)
+        },
+    }
+    for key, binding in config.bindings.items():
+        if ignored.get(key) and not binding.ours:
+            name, other = type(settings.learner).__name__, "images" if settings.images else "base"
+            cause = "under Trainer.steps_per_real_step" if "Trainer" in key else f"under {name}"
+            raise UsageError(
+                f"{binding.where}: {key} has no effect {cause}; the preset {other} uses it"
+            )

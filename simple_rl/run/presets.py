@@ -1,76 +1,48 @@
-"""Which preset a run gets when none is named."""
+"""Which preset a run gets when none is named. It goes by the source of the steps alone."""
 
-from simple_rl.config import parsing
+from typing import NamedTuple
+
 from simple_rl.config.binding import Builder
-from simple_rl.envs import games, making
+from simple_rl.config.parsing import Config, Reference
+from simple_rl.envs import games
+from simple_rl.envs.making import Env
 from simple_rl.envs.pool import PoolCache
-from simple_rl.run.settings import KNOWN
-from simple_rl.spaces import images, structure
+from simple_rl.run.settings import KNOWN, stored_codecs
+from simple_rl.spaces import structure
+from simple_rl.spaces.images import looks_like_image
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.manifest import Manifest
-
-# Bindings that mean nothing to `general`. A command that has one was written for `base`.
-ONLY_IN_BASE = (
-    *("PPO.", "DQN.", "REINFORCE.", "AWR.", "Dreams.", "Cloning.", "MLPPolicy."),
-    *("ConvolutionalPolicy.", "Video."),
-    *("Serialized.", "Transformer.", "TransformerPolicy.", "SimPLe.recording"),
-    *("SimPLe.model_free_epochs", "SimPLe.learn_from_real_steps", "SimPLe.final_epoch_decay"),
-    *("SimPLe.policy_from_model", "SimPLe.share_trunk", "Trainer.steps ", "optax.adam."),
-)
-PARTS_OF_GENERAL = {
-    "SimPLe.model": "Ensemble",
-    "SimPLe.policy": "SquashedPolicy",
-    "SimPLe.learner": "SAC",
-}
 
 
-def fitting(asked: parsing.Config, opener: PoolCache) -> str:
+class Presets(NamedTuple):
+    default: str
+    ppo: str  # The SimPLe recipe for the same observations.
+
+
+VECTORS, IMAGES = Presets("general", "base"), Presets("pixels", "images")
+
+
+def fitting(asked: Config, pools: PoolCache) -> Presets:
     """The games are known by name. Any other env is opened, to see its spaces."""
-    if names_log(asked):
-        return "log"
-    settings: making.Env = Builder(asked, KNOWN).build(parsing.Reference("Env", call=True))
+    named = asked.value("Env.id") or pools.factory
+    if not named:  # The spaces come with the log, or with the episodes.
+        if names_log(asked):
+            return Presets("log", "log")
+        run = RunDirectory(str(asked.value("SimPLe.initial_episodes")))
+        return IMAGES if run.begun and stored_codecs(run).observation.images else VECTORS
+    settings: Env = Builder(asked, KNOWN).build(Reference("Env", call=True))
     if games.is_atari(settings.id) and settings.kwargs.get("obs_type") != "ram":
-        return for_images(asked, "arcade", "atari_cpu")
+        return Presets("arcade", "atari_cpu")
     if "MinAtar/" in (settings.id or ""):
-        return for_images(asked, "small_arcade", "minatar")
-    if settings.id is None and not opener.factory:  # The spaces will come with the episodes.
-        source = asked.bindings.get("SimPLe.initial_episodes")
-        run = RunDirectory(str(source.value)) if source else None
-        if run and run.begun and "images" in Manifest.read(run).spaces:
-            return for_images(asked)
-        return for_vectors(asked)
-    space = opener(settings).spaces.observation
-    shows_images = any(images.looks_like_image(leaf) for _, leaf in structure.leaves(space))
-    return for_images(asked) if shows_images else for_vectors(asked)
+        return Presets("small_arcade", "minatar")
+    leaves = structure.leaves(pools(settings).spaces.observation)
+    return IMAGES if any(looks_like_image(leaf) for _, leaf in leaves) else VECTORS
 
 
-def for_images(
-    asked: parsing.Config, like_general: str = "pixels", like_base: str = "images"
-) -> str:
-    return like_general if for_vectors(asked) == "general" else like_base
+def names_log(config: Config) -> bool:
+    return any(key.startswith("Log.") for key in config.bindings)
 
 
-def names_log(table: parsing.Config) -> bool:
-    return any(key.startswith("Log.") for key in table.bindings)
-
-
-def lacks_one(table: parsing.Config) -> bool:
+def lacks_one(config: Config) -> bool:
     """Whether a config of a log includes no preset, and is no run's whole config either."""
-    whole = "SimPLe.trainer" in table.bindings or any(x.ours for x in table.bindings.values())
-    return names_log(table) and not whole
-
-
-def for_vectors(asked: parsing.Config) -> str:
-    for key, binding in asked.bindings.items():
-        other_part = (
-            key in PARTS_OF_GENERAL
-            and isinstance(binding.value, parsing.Reference)
-            and (binding.value.name.rpartition("/")[2] != PARTS_OF_GENERAL[key])
-        )
-        if (
-            other_part
-            or key.startswith("cloning/")
-            or f"{key.rpartition('/')[2]} ".startswith(ONLY_IN_BASE)
-        ):
-            return "base"
-    return "general"
+    whole = "SimPLe.trainer" in config.bindings or any(x.ours for x in config.bindings.values())
+    return names_log(config) and not whole

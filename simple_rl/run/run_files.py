@@ -2,17 +2,16 @@
 
 import dataclasses
 import logging
+import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from simple_rl.core.errors import DamageError, Error, Refused
 from simple_rl.core.signals import stop
-from simple_rl.data.episodes import INITIAL, EpisodeStore
+from simple_rl.data.store import INITIAL, EpisodeStore
 from simple_rl.policies.range_check import DataRange
-from simple_rl.policies.saved import Period, policy_bytes, portable, with_verdict
+from simple_rl.policies.saved import policy_bytes, with_verdict
 from simple_rl.run.settings import Resolved
 from simple_rl.run.state import POLICY_WEIGHTS, State
 from simple_rl.spaces.codec import Codecs
@@ -21,10 +20,8 @@ from simple_rl.storage.archive import Archive, Arrays
 from simple_rl.storage.checkpoints import Checkpoint, check_finite
 from simple_rl.storage.counters import Counters
 from simple_rl.storage.directory import RunDirectory
-from simple_rl.storage.fingerprints import Fingerprints
 from simple_rl.storage.journal import Journal
 from simple_rl.storage.manifest import Manifest
-from simple_rl.storage.restarter import RECORD, ModeLog
 from simple_rl.storage.shards import Shard
 
 log = logging.getLogger(__name__)
@@ -35,46 +32,33 @@ class RunFiles:
 
     def __init__(self, directory: RunDirectory, resolved: Resolved) -> None:
         self.directory, self._resolved = directory, resolved
-        self._saved_at = time.monotonic()
+        self._saved_at, self._lock = time.monotonic(), threading.Lock()
         self._ranges: dict[tuple[int, int], DataRange] = {}  # By epoch, and its number of steps.
         self.journal = Journal(directory.checkpoints, directory.metrics, self._read_logs)
-        self._modes = None  # The Restarter's record, unless it is damaged.
-        with suppress(DamageError):
-            self._modes = ModeLog.read(directory.checkpoints)
+        self._step, checkpoints = self.journal.step, self.journal.checkpoints
         if self.journal.saved is None:
-            if not self._modes or self._modes.beginnings or files.size_of(directory.metrics):
+            if checkpoints.mode_file.exists() or files.size_of(directory.metrics):
                 raise DamageError(f"the checkpoints are gone from {directory.checkpoints}")
-            self._read_logs(Checkpoint(0, {}, {}))
+            self._read_logs(None)
 
     @property
     def finished(self) -> bool:
         return self.counters.epoch >= self._resolved.settings.n_epochs
 
     @contextmanager
-    def writing(
-        self,
-        codecs: Codecs,
-        time_limit: int | None,
-        facts: dict[str, Any] | None,
-        inputs: dict[str, Fingerprints],
-    ) -> Iterator[None]:
-        """Drops what no checkpoint vouches for, and records the settings and any failure."""
-        directory, resolved, self._codecs = self.directory, self._resolved, codecs
-        self._period = Period.of_log(facts)
-        with directory.signed():
-            folders, n_epochs = list(map(str, resolved.folders)), resolved.settings.n_epochs
-            manifest = Manifest(
-                resolved.text, n_epochs, folders, codecs.to_json(), time_limit, facts, inputs
-            )
+    def writing(self, manifest: Manifest) -> Iterator[None]:
+        """Drops what no checkpoint has committed, and records the settings and any failure."""
+        directory, resolved, self._manifest = self.directory, self._resolved, manifest
+        with directory.signed(), ExitStack() as stack:
             manifest.write(directory)
             directory.tidy()
-            board, began = None, directory.manifest.stat().st_mtime
+            board = None
             if resolved.settings.saving.tensorboard:
-                board = metrics.RunBoard(directory.board, began)
+                point = metrics.by_real_steps(began=directory.manifest.stat().st_mtime)
+                board = stack.enter_context(closing(metrics.Board(directory.board, point)))
             self.journal.rewind(board)
             files.cut(self._evaluations.path, self._evaluations.size)
             self.episodes.drop_tails(salvage=not resolved.settings.env.repeatable)
-            self._mend_modes()
             self._mend_best_policy()
             if self.journal.saved and self.finished:
                 self._export(self.journal.saved.arrays)
@@ -86,13 +70,6 @@ class RunFiles:
                 with suppress(Error):
                     files.write_atomically(directory.failure, f"{error}\n".encode())
                 raise
-
-    def _mend_modes(self) -> None:
-        """The checkpoint has the counts too."""
-        counts, folder = self.counters.local_steps, self.directory.checkpoints
-        if not self._modes or self._modes.local_steps(self.journal.step) != Counter(counts):
-            log.warning("%s is damaged or missing, and is written again", folder / RECORD)
-            ModeLog(earlier=dict(counts)).write(folder)
 
     def _mend_best_policy(self) -> None:
         path, counters = self.directory.best_policy, self.counters
@@ -120,12 +97,20 @@ class RunFiles:
 
     @property
     def scored_steps(self) -> int:
-        return sum(score["length"] for score in self._scores)
+        return self._scored_steps
 
-    def forget_scores(self) -> None:
-        counters = self.counters
-        counters.scores_from = len(self._scores)
-        counters.best_return = counters.eval_return = None
+    def reopen_evaluation(self, outdated: bool, more_episodes: bool) -> bool:
+        """Whether scores are outdated or too few. If so, a finished run is evaluated again."""
+        settings, counters = self._resolved.settings, self.counters
+        wanted = settings.eval.temperature, settings.n_epochs - 1
+        last = sum((score["temperature"], score["epoch"]) == wanted for score in self.scores)
+        too_few = self.finished and more_episodes and last < (settings.eval.episodes or 0)
+        if outdated := outdated and bool(self.scores):
+            counters.scores_from = len(self._scores)
+            counters.best_return = counters.eval_return = None
+        if self.finished and (outdated or too_few):
+            counters.reopen_evaluation()
+        return outdated or too_few
 
     def drop_verdicts(self) -> None:
         for path in (self.directory.policy, self.directory.best_policy):
@@ -134,8 +119,14 @@ class RunFiles:
 
     def add_score(self, score: metrics.Row) -> None:
         """Of one evaluation episode, which is then never taken again."""
-        self._evaluations.append(Archive({}, score))
-        self._scores.append(score)
+        with self._lock:
+            self._evaluations.append(Archive({}, score))
+            self._scores.append(score)
+            self._scored_steps += score["length"]
+
+    def advance(self, step: int) -> None:
+        """To the global step at which the next checkpoint will be saved."""
+        self._step, self.counters.local_steps = step, self.journal.checkpoints.local_steps(step)
 
     def save(self, state: State, row: metrics.Row | None = None) -> None:
         """The checkpoint comes last: until it lands, a resumed run does the rest again."""
@@ -145,9 +136,13 @@ class RunFiles:
             "episode_sizes": self.episodes.sync(),
             "evaluations_size": self._evaluations.sync(),
         }
-        step = sum(self.counters.local_steps.values())
-        self.journal.save(step, state, dataclasses.asdict(self.counters) | committed)
+        self.journal.save(self._step, state, dataclasses.asdict(self.counters) | committed)
         self._saved_at, stop.unsaved_work = time.monotonic(), False
+
+    def close_epoch(self, state: State) -> None:
+        self.export(state)
+        self.counters.close_epoch()
+        self.save(state)
 
     def export(self, state: State, best: bool = False) -> None:
         self._export(trees.to_arrays(state), best)
@@ -157,27 +152,35 @@ class RunFiles:
         if not settings.trains_policy:
             return
         check_finite(arrays)
-        weights, env = trees.under(POLICY_WEIGHTS, arrays), portable(settings.env)
-        facts = self._codecs, settings.eval.temperature, env, bool(settings.log.files)
-        content = policy_bytes(weights, settings.policy, *facts, self._data_range(), self._period)
+        codecs, weights = (
+            Codecs.from_json(self._manifest.spaces),
+            trees.under(POLICY_WEIGHTS, arrays),
+        )
+        facts = (
+            settings.eval.temperature,
+            settings.env,
+            self._data_range(codecs),
+            self._manifest.log,
+        )
+        content = policy_bytes(weights, settings.policy, codecs, *facts)
         path = directory.best_policy if best else directory.policy
         with suppress(Error, FileNotFoundError):
             if with_verdict(path, None) == content:  # The same policy keeps its verdict.
                 return
         files.write_atomically(path, content)
 
-    def _data_range(self) -> DataRange:
+    def _data_range(self, codecs: Codecs) -> DataRange:
         """Of the real steps up to this epoch. Each epoch's are read once."""
-        codec, from_log = self._codecs.observation, bool(self._resolved.settings.log.files)
+        codec, from_log = codecs.observation, bool(self._resolved.settings.log.files)
         keys = [(x, self.episodes.steps(x)) for x in range(INITIAL, self.counters.epoch + 1)]
         for epoch, steps in {*keys} - {*self._ranges}:
-            records = (record.arrays for record in self.episodes.records(epoch))
-            self._ranges[epoch, steps] = DataRange.of(codec, records, from_log)
+            self._ranges[epoch, steps] = DataRange.of(codec, self.episodes.batches(epoch), from_log)
         return DataRange.union(self._ranges[key] for key in keys)
 
-    def _read_logs(self, checkpoint: Checkpoint) -> None:
-        directory, counters = self.directory, Counters(**checkpoint.notes)
+    def _read_logs(self, checkpoint: Checkpoint | None) -> None:
+        directory, counters = self.directory, Counters.of(checkpoint)
         self.counters = counters
         self.episodes = EpisodeStore(directory.episodes, counters.episode_sizes)
         self._evaluations = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
         self._scores = [record.notes for _, record in self._evaluations.scan()]
+        self._scored_steps: int = sum(score["length"] for score in self._scores)

@@ -1,11 +1,13 @@
 """The loop's settings, and their making from gin. `configs/base.gin` explains each."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import optax
+from annotated_types import Interval
 
 from simple_rl.agents.algorithm import Algorithm
 from simple_rl.agents.awr import AWR
@@ -16,24 +18,27 @@ from simple_rl.agents.ppo import PPO
 from simple_rl.agents.reinforce import REINFORCE
 from simple_rl.agents.sac import SAC
 from simple_rl.config.binding import Builder, part
-from simple_rl.config.parsing import Config, Reference
-from simple_rl.config.ranges import Count, Depth, Positive, Range, Share, Size, Weight
-from simple_rl.data.replay import HeldOut
+from simple_rl.config.parsing import Config, Reference, read_stored
+from simple_rl.config.types import Count, Depth, Positive, Share, Size, Weight
+from simple_rl.data.split import HeldOut
 from simple_rl.envs.making import Env
-from simple_rl.logs.sequences import Tracking
 from simple_rl.logs.settings import Log
 from simple_rl.models.branching import Branching
 from simple_rl.models.ensemble import Ensemble
 from simple_rl.models.model import ModelSettings
 from simple_rl.models.recurrent import Recurrent
+from simple_rl.models.rules import Rules
 from simple_rl.models.serialized import Serialized
 from simple_rl.models.video import Video
 from simple_rl.nets.transformer import Transformer
 from simple_rl.policies.architectures import ARCHITECTURES, MLPPolicy
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
+from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.images import Images
 from simple_rl.spaces.limits import Limits
+from simple_rl.storage.directory import RunDirectory
+from simple_rl.storage.manifest import Manifest
 from simple_rl.trainer.optimizers import muon
 from simple_rl.trainer.tasks import Optimizer
 
@@ -51,7 +56,7 @@ class Trainer:
     final_rate: Share = 0.05
     held_out: HeldOut = part("HeldOut", HeldOut())
     held_out_batches: Size = 4
-    # Steps between looks at the held-out error, which then decides when an epoch's training stops.
+    # Early stopping: the steps between evaluations, and how many may be clearly worse.
     check_every: Size | None = None
     patience: Size = 5
 
@@ -87,8 +92,8 @@ class Saving:
 
 @dataclass(frozen=True)
 class SimPLe:
-    seed: Annotated[int, Range(0)] = 0
-    n_epochs: Annotated[int, Range(1, 1_000_000)] = 10
+    seed: Annotated[int, Interval(ge=0)] = 0
+    n_epochs: Annotated[int, Interval(ge=1, le=1_000_000)] = 10
     real_steps_per_epoch: Count = 1000
     steps: Size | None = None  # The budget of real steps, which then decides `n_epochs`.
     taper: Size | None = None  # Past so many real steps, each new one gets fewer updates.
@@ -99,11 +104,11 @@ class SimPLe:
     longest_hold: Depth = 32
     noise_hold: Depth = 1
     fruitless_steps: Count | None = None
-    relabel: Annotated[int, Range(0, 64)] = 0
+    relabel: Annotated[int, Interval(ge=0, le=64)] = 0
     initial_episodes: str | None = None
     initial_share: Share | None = None
     initial_model: str | None = None
-    recency: Annotated[float, Range(0, 100)] = 0.0
+    recency: Annotated[float, Interval(ge=0, le=100)] = 0.0
     reward_clip: Positive | None = None
     reward_fn: Callable[..., Any] | None = None
     done_fn: Callable[..., Any] | None = None
@@ -143,16 +148,14 @@ class SimPLe:
         return self.steps - self.steps // 5
 
     @property
-    def known_reward(self) -> Callable[..., Any] | None:
-        return Tracking(tuple(self.log.track.items())) if self.log.track else self.reward_fn
-
-    @property
     def trains_policy(self) -> bool:
         """A recording has none, and neither has a log that says nothing of what is good."""
-        aimless = self.log.files and not (
-            self.known_reward or self.log.reward or self.cloning.steps
-        )
-        return not (self.recording or aimless)
+        goal = self.reward_fn or self.log.track or self.log.reward or self.cloning.steps
+        return not self.recording and bool(goal or not self.log.files)
+
+    def rules(self, codecs: Codecs) -> Rules | None:
+        known = self.reward_fn or self.log.track or self.done_fn
+        return Rules(codecs, self.reward_fn, self.done_fn, self.reward_clip) if known else None
 
     def dreams_in(self, epoch: int) -> bool:
         return self.model is not None and epoch >= self.model_free_epochs
@@ -182,6 +185,12 @@ class Resolved:
     imports: list[str]
     folders: list[Path]  # Where the imports were found.
 
+    def replace(self, **values: Any) -> "Resolved":
+        """With other values of `SimPLe`'s own plain settings."""
+        texts = self.values | {f"SimPLe.{name}": repr(value) for name, value in values.items()}
+        settings = dataclasses.replace(self.settings, **values)
+        return dataclasses.replace(self, settings=settings, values=texts)
+
     @property
     def text(self) -> str:
         """Given to `--config`, it repeats the run."""
@@ -196,3 +205,21 @@ def resolve(config: Config, folders: Sequence[Path] = ()) -> Resolved:
     settings = builder.build(Reference("SimPLe", call=True))
     builder.check_all_used()
     return Resolved(settings, builder.in_force, builder.imports, builder.folders)
+
+
+def stored_config(directory: RunDirectory) -> Config:
+    """As it was last accepted. Reading it imports nothing."""
+    return read_stored(Manifest.read(directory).config)
+
+
+def stored(directory: RunDirectory) -> Resolved:
+    return resolve(stored_config(directory), import_folders([directory]))
+
+
+def import_folders(directories: Iterable[RunDirectory]) -> list[Path]:
+    manifests = [Manifest.read(directory) for directory in directories if directory.begun]
+    return [Path(folder) for manifest in manifests for folder in manifest.import_folders]
+
+
+def stored_codecs(directory: RunDirectory) -> Codecs:
+    return Codecs.from_json(Manifest.read(directory).spaces)

@@ -1,4 +1,4 @@
-"""Where a run's spaces and first episodes come from: an env, a plant's log, or another run."""
+"""A run's spaces, and its sources of steps: an env, a plant's log and recorded episodes."""
 
 import functools
 import logging
@@ -7,55 +7,128 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simple_rl.core import machine
 from simple_rl.core.errors import UsageError
-from simple_rl.data.episodes import EpisodeBatch, EpisodeId
-from simple_rl.data.replay import filled
-from simple_rl.envs import goals
+from simple_rl.data.episodes import EpisodeBatch
+from simple_rl.data.importing import read_episodes, stored_episodes
+from simple_rl.data.split import HeldOut
+from simple_rl.data.store import INITIAL, EpisodeId
 from simple_rl.envs.client import EnvClient
-from simple_rl.envs.pool import EnvPool
+from simple_rl.envs.pool import EnvPool, PoolCache
 from simple_rl.envs.stepping import blamed
-from simple_rl.logs import excitation, sequences
-from simple_rl.models.model import Prediction
-from simple_rl.models.simulator import Rules
+from simple_rl.logs import sequences
+from simple_rl.logs.columns import Columns
 from simple_rl.run import collector
-from simple_rl.run.settings import SimPLe
-from simple_rl.run.state import stored_codecs
+from simple_rl.run.run_files import RunFiles
+from simple_rl.run.settings import SimPLe, stored_codecs, stored_config
 from simple_rl.spaces import images
 from simple_rl.spaces.codec import Codec, Codecs
 from simple_rl.spaces.fields import flat_mask
-from simple_rl.spaces.structure import MASK, Spaces
+from simple_rl.spaces.structure import DESIRED, MASK, Spaces
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
-from simple_rl.trainer import devices
 
 log = logging.getLogger(__name__)
+
 FIRST = EpisodeId(0, 0, 0)
 
 
-class Source(NamedTuple):
-    spaces: Spaces
-    bundles: tuple[EpisodeBatch, ...] = ()  # Of a log that the run does not hold yet.
-    log: dict[str, Any] | None = None  # As `Manifest.log`.
+class Sources(NamedTuple):
+    codecs: Codecs
+    time_limit: int | None
+    initial: list[EpisodeBatch]  # What is to be imported, unless the store has it already.
+    log: dict[str, Any] | None  # As `Manifest.log`.
 
 
-def without_env(settings: SimPLe, directory: RunDirectory, has_episodes: bool) -> Source:
-    if settings.log.files and not has_episodes:
-        return _from_log(settings)
+def open_envs(settings: SimPLe, pools: PoolCache) -> EnvPool | None:
+    if not (pools.factory or settings.env.id):
+        if settings.offline and not settings.eval.episodes:
+            return None
+        if settings.log.files:
+            raise UsageError(
+                "a log has no env to step or to evaluate in: give --env too, or start from the "
+                "preset log"
+            )
+    envs = pools(settings.env)
+    # An episode that goes on needs its env to itself, or each epoch repeats its steps.
+    usual = settings.real_streams if settings.continue_episodes or envs.remote else machine.cores()
+    envs.widen(min(settings.real_workers or usual, settings.real_streams))
+    return envs
+
+
+def relabels(settings: SimPLe, envs: EnvPool | None) -> bool:
+    return bool(settings.relabel and envs and envs.spaces.has_goals)
+
+
+def gather(
+    settings: SimPLe, envs: EnvPool | None, files: RunFiles, acting: Codecs | None
+) -> Sources:
+    """The spaces are the env's, or else the log's, or else those that episodes bring along."""
+    directory, imported = files.directory, bool(files.episodes.index(INITIAL))
+    earlier = stored_codecs(directory) if directory.begun else acting
+    facts = Manifest.read(directory).log if directory.begun else None
+    table = _read_log(settings) if settings.log.files and not imported else None
+    spaces = envs.spaces if envs else table.spaces if table else _stored_spaces(settings, directory)
+    if envs and settings.log.files and not settings.trains_policy:
+        raise UsageError(
+            "beside an env, a log's rows need rewards: give Log.reward, Log.track or "
+            "SimPLe.reward_fn"
+        )
+    codecs = _codecs(settings, spaces, envs, earlier)
+    if earlier:
+        codecs.check_same(earlier, "the policy" if acting else f"the run {directory.path}")
+    if rules := settings.rules(codecs):
+        rules.check()
+    initial: list[EpisodeBatch] = []
+    if table:
+        columns = Columns.of(settings.log, codecs)
+        initial = [columns.episodes(batch, codecs) for batch in table.batches]
+        initial = list(map(rules.rewarded, initial)) if rules and rules.knows_reward else initial
+        facts = table.facts | columns._asdict() | {"with_env": bool(envs)}
+    if settings.initial_episodes and not imported:
+        initial += read_episodes(settings.initial_episodes, codecs)
+        source = RunDirectory(settings.initial_episodes)
+        facts = facts or (Manifest.read(source).log if source.begun and not envs else None)
+    if initial and settings.initial_model:
+        initial = settings.trainer.held_out.inherit(initial, _with_split(settings.initial_model))
+    return Sources(codecs, spaces.time_limit, initial, facts)
+
+
+def _read_log(settings: SimPLe) -> "sequences.LogTable":
+    from simple_rl.logs import reading  # Polars is slow to import.
+
+    records = reading.read(settings.log)
+    if settings.initial_model:
+        earlier = Manifest.read(RunDirectory.existing(settings.initial_model)).log or {}
+        for record in records:
+            reading.check_period(record, earlier.get("period"), "those of SimPLe.initial_model")
+    return sequences.LogTable.of(records, settings.log)
+
+
+def _stored_spaces(settings: SimPLe, directory: RunDirectory) -> Spaces:
     source = directory if directory.begun else RunDirectory(settings.initial_episodes or "")
     if not source.begun:
         raise UsageError(
             "no env is named: give --env, or set Env.id; or give a plant's log with --log. Only "
             "episodes from a run or from `collect` bring their own spaces"
         )
-    (observation, action), manifest = stored_codecs(source), Manifest.read(source)
-    return Source(Spaces(observation.space, action.space, manifest.time_limit), log=manifest.log)
+    observation, action = stored_codecs(source)
+    return Spaces(observation.space, action.space, Manifest.read(source).time_limit)
 
 
-def codecs_of(
-    settings: SimPLe, spaces: Spaces, relabels: bool, envs: EnvPool | None, earlier: Codecs | None
+def _with_split(path: str) -> Iterator[EpisodeBatch]:
+    """The steps of an earlier run, on the sides where its model had them."""
+    run = RunDirectory.existing(path)
+    store, config = stored_episodes(run), stored_config(run)
+    rule = HeldOut(*(config.value(f"world_model/HeldOut.{name}") for name in ("share", "block")))
+    return rule.fitted(store.steps(INITIAL)).split(store.batches())
+
+
+def _codecs(
+    settings: SimPLe, spaces: Spaces, envs: EnvPool | None, earlier: Codecs | None
 ) -> Codecs:
     """Masks stay as in `earlier`, those of the run itself or of the policy that is to act."""
-    given = [*settings.env.given, *settings.log.known, *[goals.DESIRED] * relabels]
+    given = [*settings.env.given, *[DESIRED] * relabels(settings, envs)]
     read = functools.partial(Codecs.of, spaces.observation, spaces.action, settings.images, given)
     codecs = read()
     if codecs.observation.layout.mixed and (misfits := _misfits(settings)):
@@ -69,7 +142,8 @@ def codecs_of(
         earlier = stored_codecs(RunDirectory.existing(settings.initial_model))
     if earlier.observation.beside if earlier else _has_mask_beside(settings, codecs, envs):
         codecs = read(mask_beside=True)
-    sequences.mark_tracks(codecs.observation, settings.log)
+    if settings.log.files:
+        Columns.of(settings.log, codecs).mark(settings.log, codecs.observation)
     settings.limits.mark(codecs)
     return codecs
 
@@ -115,35 +189,3 @@ def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: EnvPool | None) -> 
     if named or len(flat_mask(info[MASK])) != classes:
         raise UsageError(f"the env's {MASK} must have {classes} entries, one for each class")
     return True
-
-
-def rewarded(bundle: EpisodeBatch, codecs: Codecs, rules: Rules) -> EpisodeBatch:
-    """A log's steps with the rewards of `SimPLe.reward_fn`, which set the scale of all costs."""
-    seen = np.apply_along_axis(filled, 0, codecs.observation.encode(bundle.arrays))
-    rows, nothing = np.arange(bundle.steps) + bundle.positions()[0], np.zeros(bundle.steps)
-    steps: Any = seen[rows], codecs.action.encode(bundle.arrays), seen[rows + 1], nothing
-    with devices.single_precision():
-        rewards = rules.apply(
-            steps[0], steps[1], Prediction(steps[2], steps[3], steps[3], {})
-        ).reward
-    return bundle._replace(arrays=bundle.arrays | {"rewards": np.asarray(rewards, float)})
-
-
-def _from_log(settings: SimPLe) -> Source:
-    from simple_rl.logs import reading
-
-    records = reading.read(settings.log)
-    if settings.initial_model:
-        earlier = Manifest.read(RunDirectory.existing(settings.initial_model)).log or {}
-        for record in records:
-            reading.check_period(record, earlier.get("period"), "those of SimPLe.initial_model")
-    bundles = sequences.bundles(records, settings.log)
-    facts: dict[str, Any] = {
-        "period": next((each.period for each in records if each.period), None),
-        "dated": records[0].dated,
-        "notes": [line for each in records for line in [each.summary, *each.notes]],
-        "warnings": excitation.problems(bundles, settings.log),
-    }
-    for warning in facts["warnings"]:
-        log.warning("%s", warning)
-    return Source(sequences.spaces_of(records, settings.log), tuple(bundles), facts)

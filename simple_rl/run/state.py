@@ -11,11 +11,10 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from simple_rl.agents.algorithm import Agent, Algorithm
 from simple_rl.core import seeds
 from simple_rl.core.errors import UsageError
-from simple_rl.data.batches import Batch, Windows
-from simple_rl.data.replay import Replay
+from simple_rl.data.batches import Batch, WindowSampler
 from simple_rl.models.model import HasTrunk, WorldModel
 from simple_rl.policies.policy import Policy
-from simple_rl.run.settings import SimPLe
+from simple_rl.run.settings import SimPLe, stored_codecs
 from simple_rl.spaces.codec import Codecs
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
@@ -23,9 +22,9 @@ from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.trainer import devices
 from simple_rl.trainer.compiling import compiled
+from simple_rl.trainer.early_stopping import Best
 from simple_rl.trainer.loop import Loop, TrainState
 from simple_rl.trainer.static import pinned
-from simple_rl.trainer.stopping import Best
 from simple_rl.trainer.tasks import EvalTask, Task, Terms
 from simple_rl.trainer.warm_start import take_weights
 
@@ -37,20 +36,6 @@ class State(NamedTuple):
     model: TrainState | None
     agent: Agent
     cloning: Any  # The state of its optimiser.
-    best: Best | None = None  # Where held-out error decides when the model's training stops.
-
-
-def new_replay(
-    settings: SimPLe, codecs: Codecs, steps: int, initial_steps: int, time_limit: int | None
-) -> Replay:
-    masks = settings.model and settings.model.masks_readings
-    return Replay(
-        codecs,
-        steps,
-        settings.trainer.held_out.fitted(initial_steps),
-        *(settings.initial_share, settings.reward_clip, settings.recency, time_limit),
-        bad_readings=("masked" if masks else "avoided") if settings.log.files else "none",
-    )
 
 
 def model_loop(settings: SimPLe) -> Loop:
@@ -59,8 +44,8 @@ def model_loop(settings: SimPLe) -> Loop:
     assert model is not None
     window = trainer.batch_size, model.history, model.steps, model.masks_readings
     return Loop(
-        [Task(_loss, Windows("training", *window), trainer.optimizer, after=_after)],
-        [EvalTask(_loss, Windows("held_out", *window), trainer.held_out_batches)],
+        [Task(_loss, WindowSampler("training", *window), trainer.optimizer, after=_after)],
+        [EvalTask(_loss, WindowSampler("held_out", *window), trainer.held_out_batches)],
         seed=seeds.derive(settings.seed, "world_model"),
         name="world_model",
     )
@@ -91,7 +76,7 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
     with devices.single_precision():
         state: State = jax.device_get(start(*pinned((model, policy, networks))))
     if state.model and settings.trainer.check_every:
-        return state._replace(best=Best.first(state.model.weights))
+        return state._replace(model=state.model._replace(best=Best.first(state.model.weights)))
     return state
 
 
@@ -114,7 +99,7 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
     """Starts the world model from that of an earlier run, which may be smaller."""
     directory = RunDirectory.existing(run)
     theirs = stored_codecs(directory)
-    if not Manifest.read(directory).log:
+    if not (facts := Manifest.read(directory).log) or facts["with_env"]:
         codecs.check_same(theirs, f"the run {run}")
     elif (ours := _columns(codecs)) != _columns(theirs):  # A further log may have other bounds.
         raise UsageError(f"the run {run} has the columns {_columns(theirs)}, and this one {ours}")
@@ -133,10 +118,6 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
 
 def _columns(codecs: Codecs) -> list[str]:
     return [part.name for layout in codecs.layouts for part in layout.parts]
-
-
-def stored_codecs(directory: RunDirectory) -> Codecs:
-    return Codecs.from_json(Manifest.read(directory).spaces)
 
 
 def trunk_to_policy(state: State, both_torsos: bool = False) -> State:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError, suggestion
 from simple_rl.spaces import structure
+from simple_rl.spaces.action_filter import ActionFilter
 from simple_rl.spaces.fields import LARGEST, Field, ImageField, MaskField, bounds
 from simple_rl.spaces.images import FrameShape, Images, cameras
 from simple_rl.spaces.layouts import FRAME, VECTOR, Layout, Layouts, Part, frame_of, vector_of
@@ -98,6 +99,19 @@ class Codec:
         parts = {field.path: field.member(arrays[field.name].copy()) for field in self.fields}
         return structure.assemble(self.space, parts.__getitem__)
 
+    def filter(self, dtype: Any = np.float64) -> ActionFilter:
+        """For actions that are flat, but in the env's own units."""
+        return ActionFilter.in_env_units(self.fields, self.layout.rates, dtype)
+
+    def flatten(self, arrays: Arrays) -> NDArray[np.float64]:
+        """One value's fields end to end, in their own units."""
+        return np.concatenate([arrays[x.name].ravel() for x in self.fields], dtype=float)
+
+    def unflatten(self, flat: NDArray[Any]) -> Arrays:
+        return {
+            x.name: flat[at].reshape(x.shape).astype(x.dtype) for x, at in self._places.values()
+        }
+
     def entries(self, keys: Iterable[str | int]) -> tuple[int, ...]:
         """Of the flat array: for keys of a Dict, with '/' between levels, or positions in a Box."""
         flat_box = isinstance(self.space, gym_spaces.Box) and not self.layout.frame
@@ -179,10 +193,6 @@ class ImageCodec(Codec):
     def _gain(self, camera: ImageField) -> int:
         """Beside shades, a pixel that is on is white."""
         return (self.frame.levels - 1) // (camera.framing.shape.levels - 1)
-
-    def trace(self, flat: Any) -> Any:
-        """An image that is the only part comes bare, whatever it is nested in."""
-        return frame_of(flat) if len([*structure.leaves(self.space)]) == 1 else super().trace(flat)
 
     def _part(self, flat: Any, path: structure.Path, way: Literal["decode", "trace"]) -> Any:
         for camera, frame in zip(self.cameras, self.parted(frame_of(flat)), strict=True):

@@ -40,6 +40,12 @@ class Field:
             # Half a unit more gives the outermost whole numbers their fair share.
             self.offset, self.scale = (low + high) / 2, (high - low + self.whole) / 2
 
+    @property
+    def spacing(self) -> NDArray[Any]:
+        """Of the floats around the largest value of each dimension."""
+        largest = np.abs(self.offset) + self.scale
+        return np.asarray(np.spacing(largest.astype("f2" if self.dtype == "f2" else "f4")))
+
     def check(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
         """A copy in the space's own type. The ValueError says what does not fit."""
         array = np.asarray(value)

@@ -1,22 +1,22 @@
 """Turns an env's images into frames: small arrays of bytes with the channels last."""
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from annotated_types import Interval
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
-from PIL import Image
 
-from simple_rl.config.ranges import Range
 from simple_rl.core.errors import UsageError
 from simple_rl.spaces import structure
 
 MAX_CHANNELS = 64
 AXES = (2, 3, 4)  # With four, the first is that of stacked images.
-GREY = np.array([[19595], [38470], [7471]], np.float32) / 2**16  # Pillow's, after ITU-R 601.
-HALF_WORD = 2**11
-Side = Annotated[int, Range(1, 512)]
+GREY = np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R 601.
+
+Side = Annotated[int, Interval(ge=1, le=512)]
 
 
 @dataclass(frozen=True)
@@ -98,37 +98,30 @@ class Framing:
         layout = f", with channels {order}," if len(self._space.shape) > 2 else ""
         return f"images of {self._space.shape}{layout} become frames of {self.shape[:3]}"
 
-    def frame(self, image: NDArray[Any]) -> NDArray[np.uint8]:
-        if image.dtype != np.uint8 or (self._low, self._gain) != (0, 1):
-            image = np.rint((image - self._low) * self._gain).clip(0, self.shape.levels - 1)
-        image = np.moveaxis(image, -3, -1) if self._moved else image
-        image = np.concatenate(image, axis=-1) if image.ndim == 4 else np.atleast_3d(image)
-        image = image.astype(np.uint8)
-        if self._greyed:
-            image = np.asarray(Image.fromarray(image).convert("L"))[..., None]
-        # Unlike a box filter, this keeps where within a pixel a small thing is.
-        return _resized(image, self.shape[:2], Image.Resampling.BILINEAR)
-
-    def traced(self, image: Any) -> Any:
-        """`frame` in plain arithmetic, for an array of floats that JAX is tracing."""
+    def frame(self, image: Any) -> Any:
+        """In plain arithmetic, for NumPy and JAX alike, so that the exported forms agree."""
         xp = image.__array_namespace__()
-        image = ((image - self._low) * self._gain).round().clip(0, self.shape.levels - 1)
+        if image.dtype != np.uint8 or (self._low, self._gain) != (0, 1):
+            image = ((image - self._low) * self._gain).round().clip(0, self.shape.levels - 1)
         image = xp.moveaxis(image, -3, -1) if self._moved else image
         image = (xp.moveaxis(image, 0, -2) if image.ndim == 4 else image).reshape(self._whole)
-        if self._greyed:
-            image = xp.floor(image @ GREY + 0.5)
-        for axis in _passes(self._whole, self.shape):
-            if self._whole[axis] != self.shape[axis]:
-                # Pillow's weights have 22 bits. In two halves, float32 adds them up exactly.
-                high, low = divmod(_bilinear(self._whole[axis], self.shape[axis]), HALF_WORD)
-                rows = xp.moveaxis(image, axis, -1)
-                total = rows @ high + xp.floor(rows @ low / HALF_WORD)
-                image = xp.moveaxis(xp.floor(total / HALF_WORD + 0.5), -1, axis)
+        if self._whole != self.shape[:3]:
+            image = image.astype(np.float32)
+            for axis in (0, 1):
+                if self._whole[axis] != self.shape[axis]:
+                    weights = _bilinear(self._whole[axis], self.shape[axis])
+                    image = xp.moveaxis(xp.tensordot(weights, image, (1, axis)), 0, axis)
+            # Just under a half, so that the order of a sum does not decide a tie.
+            image = xp.floor((image @ GREY if self._greyed else image) + 0.4993)
         return image.astype(np.uint8)
 
     def image(self, frame: NDArray[np.uint8]) -> NDArray[Any]:
         """A member of the space. What resizing and greying took does not come back."""
-        enlarged = _resized(frame, self._whole[:2], Image.Resampling.NEAREST)
+        rows, columns = (
+            (2 * np.arange(self._whole[axis]) + 1) * self.shape[axis] // (2 * self._whole[axis])
+            for axis in (0, 1)
+        )
+        enlarged = frame[rows][:, columns]
         image = np.broadcast_to(enlarged, self._whole) / self._gain + self._low
         if len(self._space.shape) == 4:
             image = np.stack(np.split(image, self._space.shape[0], axis=-1))
@@ -137,30 +130,13 @@ class Framing:
         return np.asarray(image.clip(self._space.low, self._space.high), self._space.dtype)
 
 
+@functools.cache
 def _bilinear(before: int, after: int) -> NDArray[np.float32]:
-    """[before, after]: the share of each pixel of a row in each new one, in Pillow's integers."""
+    """[after, before]: an antialiased triangle filter, which keeps a small thing's position."""
     zoom = before / after
-    distance = np.arange(before)[:, None] + 0.5 - (np.arange(after) + 0.5) * zoom
+    distance = np.arange(before) + 0.5 - (np.arange(after)[:, None] + 0.5) * zoom
     shares = np.maximum(1 - np.abs(distance) / max(zoom, 1), 0)
-    return np.asarray(np.floor(shares / shares.sum(0) * HALF_WORD**2 + 0.5), np.float32)
-
-
-def _passes(before: tuple[int, ...], after: tuple[int, ...]) -> tuple[int, int]:
-    """The axes in the order of their resizing, which rounds after each. It is Pillow 13's own."""
-    return (0, 1) if before[0] - after[0] > max(2 * (before[1] - after[1]), 0) else (1, 0)
-
-
-def _resized(
-    image: NDArray[np.uint8], size: tuple[int, int], method: Image.Resampling
-) -> NDArray[np.uint8]:
-    if image.shape[:2] == size:
-        return np.ascontiguousarray(image)
-    halfway = (image.shape[1], size[0]) if _passes(image.shape, size)[1] else (size[1], len(image))
-    planes = [
-        Image.fromarray(plane).resize(halfway, method).resize(size[::-1], method)
-        for plane in image.transpose(2, 0, 1)
-    ]
-    return np.stack([np.asarray(plane) for plane in planes], axis=-1)
+    return np.asarray(shares / shares.sum(1, keepdims=True), np.float32)
 
 
 def _is_channels_first(shape: tuple[int, ...], stated: bool | None) -> bool:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from numpy.typing import NDArray
 
+from simple_rl.spaces.action_filter import FREE, ActionFilter
 from simple_rl.spaces.images import FrameShape
 
 FRAME, VECTOR = "frame", "vector"
-FREE = 2.0  # As a rate, the whole range. As an earlier action, the mark that there was none.
 
 
 class Part(NamedTuple):
@@ -25,7 +26,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A flat value holds its real numbers first, then the index of each discrete entry's class.
+    """A flat value holds its `reals`, the continuous dimensions, and then for each discrete
+    dimension the index of one of its `classes`.
 
     Images have neither: they are a `frame` of bytes. Where they come with other parts, a value is a
     dict with the frame under `FRAME`, and the flat array under `VECTOR`.
@@ -101,17 +103,9 @@ class Layout:
         reals = [FREE * (rate < FREE) for rate in self.rates] or [0] * self.reals
         return np.array([*reals, *[-1] * len(self.classes)], np.float32)
 
-    def window(self, previous: Any) -> tuple[Any, Any]:
-        """The lowest and the highest real entries that may follow. For NumPy and JAX alike."""
-        reals = previous[..., : self.reals]
-        reach = np.array(self.rates or FREE, np.float32) + np.float32(2 * FREE) * (reals > 1.5)
-        return (reals - reach).clip(-1, 1), (reals + reach).clip(-1, 1)
-
-    def allowed(self, observation: Any) -> Any:
-        """Which classes may be taken. An entry that would have none has all."""
-        marked = vector_of(observation)[..., np.array(self.mask)] > 0.5
-        entry = np.repeat(np.arange(len(self.classes)), self.classes)
-        return marked | (marked @ np.float32(entry[:, None] == entry) == 0)
+    @property
+    def filter(self) -> ActionFilter:
+        return ActionFilter.normalized(self.reals, self.classes, self.rates, self.mask)
 
     def uniform(self, generator: np.random.Generator) -> NDArray[np.float32]:
         reals = generator.uniform(self.low, self.high)
@@ -135,8 +129,8 @@ def vector_of(value: Any) -> Any:
     return value[VECTOR] if isinstance(value, dict) else value
 
 
-def with_entries(value: Any, entries: tuple[int, ...], source: Any) -> Any:
-    """A batch of observations, with these entries of its flat array taken from another's."""
-    at = np.array(entries)
-    flat = vector_of(value).at[:, at].set(vector_of(source)[:, at])
+def with_given(value: Any, given: tuple[int, ...], source: Float[Any, "batch size"]) -> Any:
+    """A batch of observations, with these dimensions of its flat array taken from `source`."""
+    at = np.array(given)
+    flat = vector_of(value).at[:, at].set(source[:, at])
     return value | {VECTOR: flat} if isinstance(value, dict) else flat

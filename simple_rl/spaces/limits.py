@@ -7,31 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from simple_rl.config import ranges
+from simple_rl.config.types import Positive
 from simple_rl.core.errors import UsageError
+from simple_rl.spaces.action_filter import FREE
 from simple_rl.spaces.codec import Codec, Codecs
 from simple_rl.spaces.fields import LARGEST
-from simple_rl.spaces.layouts import FREE
 
 
 @dataclass(frozen=True)
 class Limits:
     """By key of a Dict or position in a flat Box, in the env's own units."""
 
-    rate: dict[Any, Any] = field(default_factory=dict)
-    observations: dict[Any, Any] = field(default_factory=dict)  # (low, high); either may be None.
+    rate: dict[Any, Positive] = field(default_factory=dict)
+    observations: dict[Any, tuple[float | None, float | None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for key, rate in self.rate.items():
-            if not _conforms(rate, ranges.Positive):
-                raise ValueError(f"the rate of {key!r} must be a number above 0, not {rate!r}")
         for key, bounds in self.observations.items():
-            pair = _conforms(bounds, tuple[float | None, float | None])
-            if not pair or _ends(bounds)[0] >= _ends(bounds)[1]:
-                raise ValueError(
-                    f"the limits of {key!r} must be (low, high), with None for an open end, "
-                    f"not {bounds!r}"
-                )
+            if _ends(bounds)[0] >= _ends(bounds)[1]:
+                raise ValueError(f"the limits of {key!r} must be (low, high), not {bounds!r}")
 
     def mark(self, codecs: Codecs) -> None:
         """Puts them into the layouts, from where policies and learners read them."""
@@ -52,14 +45,6 @@ class Limits:
         acting.layout = dataclasses.replace(acting.layout, rates=tuple(rates))
 
 
-def _conforms(value: Any, kind: Any) -> bool:
-    try:
-        ranges.conform(value, kind)
-    except ranges.Mismatch:
-        return False
-    return True
-
-
 def _ends(bounds: tuple[float | None, float | None]) -> tuple[float, float]:
     low, high = bounds
     return -LARGEST if low is None else float(low), LARGEST if high is None else float(high)
@@ -76,11 +61,8 @@ def _reals(codec: Codec, key: Any, setting: str) -> tuple[int, ...]:
 
 
 def _scaled(codec: Codec, entry: int, rate: float) -> float:
-    """A hair less, so that no rounding to float32 on the way takes a move past the limit."""
     part, index = [(x, at) for x in codec.fields for at in np.ndindex(x.shape)][entry]
-    scale, largest = float(part.scale[index]), abs(float(part.offset[index])) + part.scale[index]
-    hair = 3 * np.spacing(np.array(largest, np.float32 if part.dtype != "f2" else "f2"))
-    allowed = (math.floor(rate) if part.whole else rate) - float(hair) - 4e-7 * scale
-    if allowed <= 0:
+    allowed, scale = math.floor(rate) if part.whole else rate, float(part.scale[index])
+    if allowed <= 4 * part.spacing[index]:
         raise UsageError(f"Limits.rate: {codec.labels()[entry]} cannot move as little as {rate}")
     return allowed / scale if scale else FREE

@@ -1,4 +1,4 @@
-"""Gymnasium spaces as JSON, and as a flat list of fields."""
+"""The structure of a Gymnasium space: its leaves, and its record in JSON."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,6 +12,8 @@ from simple_rl.core.errors import UsageError
 MAX_NESTING = 16
 MAX_FIELDS = 1_000
 MASK = "action_mask"  # Its key, in an info or in a Dict observation.
+
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # Of an observation in the goal form.
 
 Space = spaces.Space[Any]
 Path = tuple[Any, ...]

@@ -13,8 +13,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from simple_rl.core.errors import DamageError, Error
+from simple_rl.storage import migrate
+from simple_rl.storage.migrate import VERSION
 
-VERSION = 3  # The newest that can be read. A record is written in the oldest that can hold it.
 KEY = "simple_rl"  # A single key, because safetensors orders several at random.
 NARROW = {
     "BF16": ml_dtypes.bfloat16,
@@ -22,9 +23,8 @@ NARROW = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
 }
 
-_type_name = functools.cache(str)  # NumPy takes longer over it than zlib does over an array.
-
 Arrays = dict[str, NDArray[Any]]
+_type_name = functools.cache(str)  # NumPy takes longer over it than zlib does over an array.
 
 
 class Archive(NamedTuple):
@@ -32,12 +32,10 @@ class Archive(NamedTuple):
     notes: dict[str, Any]
 
 
-def pack(
-    kind: str, arrays: Mapping[str, NDArray[Any]], notes: Mapping[str, Any], version: int = 1
-) -> bytes:
+def pack(kind: str, arrays: Mapping[str, NDArray[Any]], notes: Mapping[str, Any]) -> bytes:
     # safetensors writes wrong bytes for an array that is not contiguous.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    header = {"kind": kind, "version": version, "notes": notes}
+    header = {"kind": kind, "version": VERSION, "notes": notes}
     header["checksum"] = _checksum(header, contiguous)
     return safetensors.numpy.save(contiguous, {KEY: json.dumps(header)})
 
@@ -54,8 +52,8 @@ def unpack(kind: str, content: bytes, path: Path) -> Archive:
         raise DamageError(f"{path} is damaged: its checksum does not match")
     if header["kind"] != kind:
         raise Error(f"{path} holds a {header['kind']}, not a {kind}")
-    check_version(header["version"], path)
-    return Archive(arrays, header["notes"])
+    _check_version(header["version"], path)
+    return Archive(*migrate.archive(kind, arrays, header["notes"], header["version"]))
 
 
 def _array(dtype: str, shape: list[int], data: bytearray) -> NDArray[Any]:
@@ -66,13 +64,13 @@ def _array(dtype: str, shape: list[int], data: bytearray) -> NDArray[Any]:
     return np.frombuffer(data, kind).reshape(shape)
 
 
-def check_version(version: int, path: Path) -> None:
+def _check_version(version: int, path: Path) -> None:
     if version > VERSION:
         raise Error(f"{path} has format version {version}; this simple-rl reads up to {VERSION}")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads a small record that `json_bytes` made."""
+def read_json(path: Path) -> tuple[dict[str, Any], int]:
+    """A small record that `json_bytes` made, and its format version."""
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         version = record.pop("version")
@@ -81,12 +79,12 @@ def read_json(path: Path) -> dict[str, Any]:
         raise DamageError(f"{path} is damaged") from error
     if not whole:
         raise DamageError(f"{path} is damaged: its checksum does not match")
-    check_version(version, path)
-    return record
+    _check_version(version, path)
+    return record, version
 
 
-def json_bytes(record: Mapping[str, Any], version: int = 1) -> bytes:
-    return json.dumps({"version": version, **record, "checksum": _checksum(record, {})}).encode()
+def json_bytes(record: Mapping[str, Any]) -> bytes:
+    return json.dumps({"version": VERSION, **record, "checksum": _checksum(record, {})}).encode()
 
 
 def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:

@@ -1,14 +1,16 @@
-"""Where a run stands. It is saved as the notes of each checkpoint, and only the driver moves it."""
+"""Where a run stands in its schedule. It is saved as the notes of each checkpoint."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from simple_rl.storage import metrics
+from simple_rl.storage.checkpoints import Checkpoint
 
 
 @dataclass
 class Counters:
     epoch: int = 0  # Epochs finished.
-    local_steps: dict[str, int] = field(default_factory=dict)  # As the Restarter counted them.
+    local_steps: dict[str, int] = field(default_factory=dict)  # The checkpoint's own.
     epoch_began_at: dict[str, int] = field(default_factory=dict)  # Local steps, by mode.
     modes_done: list[str] = field(default_factory=list)  # In this epoch.
     eval_steps: int = 0
@@ -26,9 +28,20 @@ class Counters:
     seconds: float = 0.0
     totals: dict[str, float] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None) -> Self:
+        return cls(local_steps=checkpoint.local_steps, **checkpoint.notes) if checkpoint else cls()
+
     @property
     def real_steps(self) -> int:
         return self.local_steps.get("collect", 0)
+
+    @property
+    def collected(self) -> tuple[int, int]:
+        """The epochs whose collection is complete, and their real steps."""
+        if "collect" in self.modes_done:
+            return self.epoch + 1, self.real_steps
+        return self.epoch, self.epoch_began_at.get("collect", 0)
 
     def target(self, mode: str, steps: int) -> int:
         """The local step at which the mode ends this epoch, even if its settings changed midway."""

@@ -1,4 +1,4 @@
-"""The one way to resume. A checkpoint vouches for a length of each log, and the rest is redone."""
+"""The one way to resume. A checkpoint commits a length of each log, and the rest is redone."""
 
 import logging
 import zlib
@@ -15,24 +15,24 @@ log = logging.getLogger(__name__)
 class Journal:
     """Checkpoints, and the rows of metrics that led up to them. Making one changes nothing.
 
-    `check` raises DamageError if another log that a checkpoint vouches for is damaged.
+    `check` raises DamageError if another log that a checkpoint has committed is damaged.
     """
 
     def __init__(
         self, checkpoints: Path, record: Path, check: Callable[[Checkpoint], None] = lambda _: None
     ) -> None:
-        self._checkpoints, self._record = Checkpoints(checkpoints), record
+        self.checkpoints, self._record = Checkpoints(checkpoints), record
         self._content = b""  # What the record ought to hold.
         self._rows: list[metrics.Row] = []
         self._board: metrics.Board | None = None
 
         def read(checkpoint: Checkpoint) -> None:
-            committed = checkpoint.notes["metrics_size"], checkpoint.notes.get("metrics_checksum")
+            committed = checkpoint.notes["metrics_size"], checkpoint.notes["metrics_checksum"]
             self._content = metrics.read_record(record, *committed)
             self._rows = metrics.rows_of(self._content, record)
             check(checkpoint)
 
-        self.saved = self._checkpoints.newest(read)
+        self.saved = self.checkpoints.newest(read)
         self.step = self.saved.step if self.saved else 0
 
     def restore(self, template: trees.Tree) -> trees.Tree:
@@ -40,7 +40,7 @@ class Journal:
 
     def rewind(self, board: metrics.Board | None) -> None:
         """Drops all that came after the checkpoint, and shows the rest on the board."""
-        self._checkpoints.drop_after(self.step)
+        self.checkpoints.drop_after(self.step)
         files.cut(self._record, len(self._content))
         self._board = board
         if board:
@@ -63,7 +63,7 @@ class Journal:
             "metrics_size": len(self._content),
             "metrics_checksum": zlib.crc32(self._content),
         }
-        self._checkpoints.save(step, state, {**(notes or {}), **committed})
+        self.checkpoints.save(step, state, {**(notes or {}), **committed})
 
     def _mend(self) -> None:
         if (self._record.read_bytes() if self._record.exists() else b"") != self._content:

@@ -1,10 +1,10 @@
 """`metrics.jsonl`, which is the record, and TensorBoard events, which are a view of it."""
 
-import abc
 import json
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,11 @@ def encoded(row: Row) -> bytes:
 
 
 def read_record(path: Path, size: int, checksum: int | None) -> bytes:
-    """The first `size` bytes, which is what a checkpoint vouches for."""
+    """The first `size` bytes, which a checkpoint has committed."""
     content = path.read_bytes()[:size] if path.exists() else b""
     if len(content) < size:
         raise DamageError(f"{path} is cut short: it has {len(content)} of {size} bytes")
-    if checksum not in (None, zlib.crc32(content)):  # Those of the first release have none.
+    if checksum not in (None, zlib.crc32(content)):
         raise DamageError(f"{path} is damaged: it has changed since it was written")
     return content
 
@@ -60,32 +60,45 @@ def rows_of(content: bytes, path: Path) -> list[Row]:
         raise DamageError(f"{path} is damaged: a line is not JSON") from error
 
 
-class Board(abc.ABC):
-    """One event file, begun anew at each start, so that no point shows twice."""
+Point = tuple[int, float, Row]  # A step, a wall time, and values by tag.
 
-    def __init__(self, directory: Path) -> None:
+
+class Board:
+    """One event file, begun anew at each start, so that no point shows twice.
+
+    It uses tensorboardX's `RecordWriter`: the other writers queue points, which a kill would lose.
+    """
+
+    def __init__(self, directory: Path, point: Callable[[Row], Point]) -> None:
+        from tensorboardX.record_writer import RecordWriter
+
         # A live TensorBoard goes by the name: a resumed run keeps it, and a new run must not.
         earlier = sorted(directory.absolute().glob("events.out.tfevents.*.simple-rl"))
         fresh = directory.absolute() / f"events.out.tfevents.{time.time_ns() // 1000}.simple-rl"
-        self._path = earlier[-1] if earlier else fresh
-        self._write("wb", _event(file_version="brain.Event:2"))
-
-    @abc.abstractmethod
-    def point(self, row: Row) -> tuple[int, float, Row]:
-        """A step, a wall time, and values by tag."""
+        self._path, self._point = earlier[-1] if earlier else fresh, point
+        with files.writing(self._path):
+            directory.mkdir(parents=True, exist_ok=True)
+            self._writer = RecordWriter(str(self._path))
+        self._write([{"file_version": "brain.Event:2"}])
 
     def add_rows(self, rows: Iterable[Row]) -> None:
         events = []
-        for step, wall_time, values in map(self.point, rows):
+        for step, wall_time, values in map(self._point, rows):
             summary = {"value": [each for item in values.items() for each in _tagged(*item)]}
-            events.append(_event(step=step, wall_time=wall_time, summary=summary))
-        self._write("ab", b"".join(events))
+            events.append({"step": step, "wall_time": wall_time, "summary": summary})
+        self._write(events)
 
-    def _write(self, mode: str, content: bytes) -> None:
+    def close(self) -> None:
+        with suppress(OSError):  # The write that failed has been reported.
+            self._writer.close()
+
+    def _write(self, events: list[dict[str, Any]]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
         with files.writing(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open(mode) as file:
-                file.write(content)
+            for event in events:
+                self._writer.write(Event(**event).SerializeToString())
+            self._writer.flush()
 
 
 def _tagged(tag: str, value: Any) -> list[dict[str, Any]]:
@@ -94,36 +107,19 @@ def _tagged(tag: str, value: Any) -> list[dict[str, Any]]:
     return [{"tag": tag.removesuffix(HISTOGRAMS) + name, "histo": value[name]} for name in value]
 
 
-def _event(**fields: Any) -> bytes:
-    """Not through tensorboardX's writers: one queues points, which a kill would lose, and the other
-    waits for the disk at each flush, which a view does not need.
-    """
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+def by_real_steps(began: float) -> Callable[[Row], Point]:
+    """For a run's rows. Where the real steps stand still, as offline, each row adds one."""
+    steps: dict[str, int] = {}
 
-    event = Event(**fields).SerializeToString()
-    parts = len(event).to_bytes(8, "little"), event
-    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
-
-
-class StepBoard(Board):
-    """Shows rows against their own "step"."""
-
-    def point(self, row: Row) -> tuple[int, float, Row]:
-        return row["step"], time.time(), row
-
-
-class RunBoard(Board):
-    """Shows rows against real steps. Where those stand still, as offline, each row adds one."""
-
-    def __init__(self, directory: Path, began: float) -> None:
-        super().__init__(directory)
-        self._clock = began
-        self._steps: dict[str, int] = {}
-
-    def point(self, row: Row) -> tuple[int, float, Row]:
-        mode = row["mode"]
-        self._steps[mode] = max(row["real_steps"], self._steps.get(mode, -1) + 1)
-        self._clock += row["seconds"]
+    def point(row: Row) -> Point:
+        nonlocal began
+        mode, began = row["mode"], began + row["seconds"]
+        steps[mode] = max(row["real_steps"], steps.get(mode, -1) + 1)
         names = [name for name in row if name not in ("mode", "real_steps")]
-        return self._steps[mode], self._clock, {f"{mode}/{name}": row[name] for name in names}
+        return steps[mode], began, {f"{mode}/{name}": row[name] for name in names}
+
+    return point
+
+
+def series(rows: list[Row], mode: str, name: str, against: str = "epoch") -> dict[int, float]:
+    return {row[against]: row[name] for row in rows if row["mode"] == mode and name in row}

@@ -71,11 +71,6 @@ class Shard:
             self.sync()
         return offset
 
-    def rewind(self, offset: int) -> None:
-        """The next record replaces all from this one on."""
-        with self._lock:
-            self.size, self._synced_size = offset, min(self._synced_size, offset)
-
     def sync(self) -> int:
         """Returns how many bytes are now safely on the disk."""
         with self._lock, files.writing(self.path):
@@ -97,6 +92,6 @@ class Shard:
         return archive.unpack(self._kind, content, self.path), 8 + length
 
 
-def encode(kind: str, record: Archive, version: int = 1) -> bytes:
-    content = zlib.compress(archive.pack(kind, *record, version), level=3)
+def encode(kind: str, record: Archive) -> bytes:
+    content = zlib.compress(archive.pack(kind, *record), level=3)
     return len(content).to_bytes(8, "little") + content

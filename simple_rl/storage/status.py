@@ -11,8 +11,7 @@ from simple_rl.storage.manifest import Manifest
 
 
 def read_counters(directory: RunDirectory) -> Counters:
-    newest = Checkpoints(directory.checkpoints).newest()
-    return Counters(**newest.notes) if newest else Counters()
+    return Counters.of(Checkpoints(directory.checkpoints).newest())
 
 
 def read_metrics(directory: RunDirectory) -> list[metrics.Row]:
@@ -31,7 +30,8 @@ def read_verdict(directory: RunDirectory) -> str | None:
         notes = archive.unpack("policy", directory.policy.read_bytes(), directory.policy).notes
     except (FileNotFoundError, DamageError):
         return None
-    return notes.get("verdict")
+    verdict: str | None = notes["verdict"]
+    return verdict
 
 
 def status(directory: RunDirectory) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,10 +64,11 @@ def _high_product(x: jax.Array, y: jax.Array) -> jax.Array:
     return (x >> half) * (y >> half) + (middle >> half) + (other >> half)
 
 
-def single_precision() -> AbstractContextManager[Any]:
+@contextmanager
+def single_precision() -> Iterator[None]:
     """All our arrays are of 32 bits, whatever the host program or its env has chosen."""
-    precision: AbstractContextManager[Any] = jax.enable_x64(False)
-    return precision
+    with jax.enable_x64(False):
+        yield
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from simple_rl.storage import metrics, trees
 from simple_rl.storage.journal import Journal
 from simple_rl.trainer import devices, update
 from simple_rl.trainer.compiling import compiled
+from simple_rl.trainer.early_stopping import Best, EarlyStopping
 from simple_rl.trainer.slices import Clock, Ramp, Reports, Slices
 from simple_rl.trainer.static import pinned, unpinned
 from simple_rl.trainer.tasks import EvalTask, Scalars, Task
@@ -22,6 +25,7 @@ from simple_rl.trainer.tasks import EvalTask, Scalars, Task
 class TrainState(NamedTuple):
     weights: Any
     optimizers: tuple[optax.OptState, ...]  # One for each task.
+    best: Best | None = None  # Under early stopping.
 
 
 class Loop:
@@ -56,6 +60,28 @@ class Loop:
                 state, first, _ = result
                 yield result
 
+    def advance_until_stopped(
+        self, state: TrainState, data: Any, first: int, ramp: Ramp, stopping: EarlyStopping
+    ) -> Iterator[tuple[TrainState, int, Reports]]:
+        """As `advance`, to the ramp's end. An early stop skips there, with the best weights.
+
+        It goes by the first evaluation task's term "error", or else by its loss.
+        """
+        best = state.best if first > ramp.first and state.best else Best.first(state.weights)
+        ends = [x for x in range(ramp.first, ramp.last, stopping.every) if x > first]
+        name, state = self.eval_tasks[0].name, state._replace(best=None)
+        for start, end in itertools.pairwise([first, *ends, ramp.last]):
+            for state, step, reports in self.advance(state, data, start, end, ramp):  # noqa: B020
+                if step == end:
+                    terms = self.evaluate(state.weights, data)
+                    best = best.after(
+                        state.weights, terms.get(f"{name}_error", terms[f"{name}_loss"])
+                    )
+                if step == ramp.last or best.misses >= stopping.patience:
+                    yield TrainState(best.weights, state.optimizers, best), ramp.last, reports
+                    return
+                yield state._replace(best=best), step, reports
+
     def evaluate(self, weights: Any, data: Any) -> dict[str, float]:
         report = self._evaluate(*devices.replicate((pinned(weights), data)))
         return {name: float(value) for name, value in report.items()}
@@ -77,18 +103,26 @@ class Loop:
         """
         journal = Journal(Path(directory), Path(directory) / "metrics.jsonl")
         state, step = journal.restore(self.start(weights)), journal.step
-        journal.rewind(metrics.StepBoard(Path(directory) / "tb"))
-        for end in sorted(n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps):
-            [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
-            if step in evaluate_at:
-                latest = {name: float(values[-1]) for name, values in reports.items()}
-                row: metrics.Row = {"step": step, **latest, **self.evaluate(state.weights, data)}
-                if histograms:
-                    arrays = trees.to_arrays({"weights": state.weights})
-                    row[metrics.HISTOGRAMS] = metrics.histograms(arrays)
-                journal.add_row(row)
-            if step in checkpoint_at or step == steps:
-                journal.save(step, state)
+        board = metrics.Board(Path(directory) / "tb", lambda row: (row["step"], time.time(), row))
+        with closing(board):
+            journal.rewind(board)
+            for end in sorted(
+                n for n in {*evaluate_at, *checkpoint_at, steps} if step < n <= steps
+            ):
+                [(state, step, reports)] = deque(self.advance(state, data, step, end), maxlen=1)
+                if step in evaluate_at:
+                    latest = {name: float(values[-1]) for name, values in reports.items()}
+                    row: metrics.Row = {
+                        "step": step,
+                        **latest,
+                        **self.evaluate(state.weights, data),
+                    }
+                    if histograms:
+                        arrays = trees.to_arrays({"weights": state.weights})
+                        row[metrics.HISTOGRAMS] = metrics.histograms(arrays)
+                    journal.add_row(row)
+                if step in checkpoint_at or step == steps:
+                    journal.save(step, state)
         return unpinned(state.weights)
 
 
@@ -99,7 +133,7 @@ def _step(
     weights, optimizers[index], report = update.train_step(
         task, state.weights, optimizers[index], data, *clock
     )
-    return TrainState(weights, tuple(optimizers)), report
+    return TrainState(weights, tuple(optimizers), state.best), report
 
 
 def _evaluate(tasks: Sequence[EvalTask], weights: Any, data: Any) -> Scalars:

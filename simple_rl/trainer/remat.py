@@ -1,4 +1,4 @@
-"""Rematerialisation. A model marks its blocks, and the trainer says whether to recompute them."""
+"""Rematerialisation (gradient checkpointing). A model marks its blocks, and the trainer decides."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -28,7 +28,8 @@ class Clock(NamedTuple):
     rate_factor: Float[Array, ""]
 
 
-Step = Callable[[Any, Any, Clock], tuple[Any, Scalars]]  # (state, data, clock) to (state, report).
+# (state, data, clock) to (state, report).
+Iteration = Callable[[Any, Any, Clock], tuple[Any, Scalars]]
 
 
 class Ramp(NamedTuple):
@@ -53,7 +54,7 @@ class NotFinite(FloatingPointError):
 class Slices:
     """A step's key comes from its number, so where the slices fall changes no result."""
 
-    def __init__(self, step: Step, name: str, seed: int) -> None:
+    def __init__(self, step: Iteration, name: str, seed: int) -> None:
         self._loop = compiled(name, _loop, step, out_shardings=devices.everywhere())
         self._seed = np.uint32(seed)
         self._count = 1
@@ -81,7 +82,9 @@ class Slices:
         return state, {name: np.asarray(values)[:count] for name, values in reports.items()}
 
 
-def _loop(step: Step, state: Any, data: Any, seed: Any, ramp: Ramp, first: Any, count: Any) -> Any:
+def _loop(
+    step: Iteration, state: Any, data: Any, seed: Any, ramp: Ramp, first: Any, count: Any
+) -> Any:
     @jax.jit  # So that the shapes and the loop below share one trace.
     def numbered(state: Any, data: Any, number: Int[Array, ""]) -> tuple[Any, Scalars]:
         return step(state, data, Clock(devices.key_at(seed, number), number, ramp.at(number)))
@@ -96,11 +99,10 @@ def _loop(step: Step, state: Any, data: Any, seed: Any, ramp: Ramp, first: Any, 
 
 
 def add_up(totals: dict[str, float], reports: Reports) -> dict[str, float]:
-    """Adds step by step, so that the rounding does not depend on the slices either."""
-    return {
-        name: float(np.cumsum([totals.get(name, 0.0), *values.tolist()])[-1])
-        for name, values in reports.items()
-    }
+    """Iteration by step, so that the rounding does not depend on the slices. It counts the "steps" too."""
+    for name, values in reports.items():
+        totals = totals | {name: float(np.cumsum([totals.get(name, 0.0), *values.tolist()])[-1])}
+    return totals | {"steps": totals.get("steps", 0) + len(values)} if reports else totals
 
 
 def _check_finite(reports: Reports, first: int) -> None:

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from simple_rl.config.binding import function
-from simple_rl.config.ranges import Positive, Size
+from simple_rl.config.types import Positive, Size
 
 
 class Frozen(eqx.Module):

@@ -8,7 +8,7 @@ from scipy import special, stats
 from simple_rl.agents import returns
 from simple_rl.agents.ppo import clipped_loss
 from simple_rl.data.batches import History
-from simple_rl.data.replay import Statistics, Summary
+from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.nets.layers import Linear, by_entry
 from simple_rl.policies.architectures import MLPPolicy
 from simple_rl.policies.distributions import Actions, Sampling

@@ -12,7 +12,6 @@ from simple_rl.agents.algorithm import Agent
 from simple_rl.agents.dqn import DQN
 from simple_rl.agents.ppo import PPO
 from simple_rl.agents.reinforce import REINFORCE
-from simple_rl.agents.rollout import roll_out
 from simple_rl.agents.value_tasks import Targets, WithTarget, policy_task, value_task
 from simple_rl.data.batches import History
 from simple_rl.nets.layers import Linear

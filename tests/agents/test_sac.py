@@ -17,8 +17,8 @@ from simple_rl.agents.scales import Scales
 from simple_rl.agents.soft_values import SoftValues
 from simple_rl.agents.trust import Trust, trusted_returns
 from simple_rl.data.batches import History
-from simple_rl.data.episodes import Episode
-from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.data.replay import Replay
+from simple_rl.data.split import HeldOut
 from simple_rl.models.model import Prediction, WorldModel
 from simple_rl.models.simulator import Simulator
 from simple_rl.policies.acting import behavior
@@ -202,14 +202,19 @@ def test_the_average_is_over_a_share_of_the_iterations(iteration, average):
 def test_a_daring_dream_tries_the_classes_that_the_policy_has_given_up(rollout_epsilon):
     policy = SquashedPolicy(16, 1, epsilon=0).create(MIXED.layouts, np.random.default_rng(0))
     sure = eqx.tree_at(lambda x: x.head.bias, policy, jnp.float32([0, 0, 30, 0, 30, 0, 0]))
-    buffer, learner = jax.device_put(logged(1)), SAC(dreams=4000, horizon=1, rollout_epsilon=rollout_epsilon)
+    buffer, learner = (
+        jax.device_put(logged(1)),
+        SAC(dreams=4000, horizon=1, rollout_epsilon=rollout_epsilon),
+    )
     critics = learner.first_networks(sure, MIXED.layouts, np.random.default_rng(0))
     values = SoftValues(sure, critics, Scales.of(buffer, 0.5), jnp.zeros(2), jnp.zeros(2))
     experience = Experience(buffer, Simulator(Known(jnp.ones(())), buffer, 1), None)
     memory = learner.first_memory(sure, critics)
     _, acted = jax.jit(lambda key: learner._actor_loss(values, experience, memory, key))(key_at(0))
     others = (acted.dreamed.lessons.actions[:, 1:] != 0).mean(0)
-    assert others.tolist() == pytest.approx([rollout_epsilon / 2, rollout_epsilon * 2 / 3], abs=0.03)
+    assert others.tolist() == pytest.approx(
+        [rollout_epsilon / 2, rollout_epsilon * 2 / 3], abs=0.03
+    )
 
 
 def paid(state, action):

@@ -4,7 +4,9 @@ import pytest
 from gymnasium import spaces
 
 from simple_rl import UsageError
-from simple_rl.data.replay import HeldOut, Replay, Statistics, Summary
+from simple_rl.data.replay import Replay
+from simple_rl.data.split import HeldOut
+from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.spaces.codec import Codecs
 from tests.support import episode, replay_of
 

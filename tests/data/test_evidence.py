@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from simple_rl.data.reward_signal import evidence
+from simple_rl.analysis import evidence
 
 
 @pytest.mark.parametrize(

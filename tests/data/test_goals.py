@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from simple_rl.data.episodes import Episode
 from simple_rl.data.hindsight import Hindsight
-from simple_rl.data.replay import HeldOut, Replay
+from simple_rl.data.replay import Replay
+from simple_rl.data.split import HeldOut
 from simple_rl.spaces.codec import Codecs
 from tests.probes import Reach
 

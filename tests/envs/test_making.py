@@ -22,7 +22,7 @@ def played(env, limit=600, seed=0):
     with closing(EnvPool(Env(), lambda: env)) as envs:
         codecs = Codecs.of(*envs.spaces[:2])
         behavior = random_behavior(codecs.layouts.action)
-        return list(play(envs.instances[0], codecs, behavior, seed, limit, "episode 7"))
+        return list(play(envs.clients[0], codecs, behavior, seed, limit, "episode 7"))
 
 
 def test_a_file_and_its_kwargs(tmp_path):

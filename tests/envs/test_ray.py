@@ -31,7 +31,9 @@ def trained(*arguments, **options):
 
 
 def actors():
-    return [x for x in psutil.process_iter(["cmdline"]) if "ray::EnvServer" in str(x.info["cmdline"])]
+    return [
+        x for x in psutil.process_iter(["cmdline"]) if "ray::EnvServer" in str(x.info["cmdline"])
+    ]
 
 
 def same_bytes(folder):

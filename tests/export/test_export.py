@@ -16,7 +16,6 @@ from gymnasium import spaces
 import simple_rl
 from simple_rl.api import export
 from simple_rl.envs.making import Env
-from simple_rl.logs.sequences import mark_tracks
 from simple_rl.logs.settings import Log
 from simple_rl.nets.transformer import Transformer
 from simple_rl.policies.architectures import MLPPolicy, TransformerPolicy

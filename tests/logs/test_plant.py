@@ -13,8 +13,6 @@ import pytest
 import simple_rl
 from scripts import simulated
 from scripts.sameness import differences
-from simple_rl.analysis import plant_verdict
-from simple_rl.analysis.off_policy import Trial
 from simple_rl.analysis.step_response import FOPDT
 from simple_rl.report.page import write_report
 from simple_rl.report.simulation import simulate
@@ -24,7 +22,12 @@ PLANT = simulated.Pressure
 EXAMPLE = ROOT / "docs" / "examples" / "vessel.gin"
 ODD = "=p <b>$x$"
 SMALL = [
-    *("Recurrent.members=2", "Recurrent.held_out_members=0", "Recurrent.state=2", "Recurrent.width=2"),
+    *(
+        "Recurrent.members=2",
+        "Recurrent.held_out_members=0",
+        "Recurrent.state=2",
+        "Recurrent.width=2",
+    ),
     *("Recurrent.steps=4", "Recurrent.history=3", "world_model/Trainer.batch_size=4"),
     *("world_model/Trainer.first_steps=4", "world_model/Trainer.check_every=2"),
     *("Log.actions=['vent']", f"Log.measured=[{ODD!r}]"),

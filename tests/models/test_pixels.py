@@ -6,7 +6,7 @@ from gymnasium import spaces
 from simple_rl.config import parsing
 from simple_rl.data.batches import History
 from simple_rl.models.branching import Branching
-from simple_rl.models.multistep import unrolled, worn
+from simple_rl.models.multistep import degraded, unrolled
 from simple_rl.models.video import Video, clipped
 from simple_rl.nets.frames import Background
 from simple_rl.run.settings import SimPLe, Trainer, resolve
@@ -65,9 +65,9 @@ def test_later_steps_go_on_from_the_models_own_frames():
     codecs = Codecs.of(spaces.Box(0, 255, (1, 1), np.uint8), spaces.Discrete(2), Images())
     table = replay_of(codecs, [episode(np.uint8([10, 20, 30]).reshape(3, 1, 1, 1))]).buffer().table
 
-    def learn(history, truth, keys):
+    def learn(history, real, keys):
         last = history.observations[:, -1]
-        return {"loss": (truth.frame - last).ravel() * 1.0}, last + 1
+        return {"loss": (real.frame - last).ravel() * 1.0}, last + 1
 
     batch = jax.device_put(table).batch(np.array([0]), frames=1, steps=3)
     losses = unrolled(learn, batch, jax.random.split(key_at(0), 1))["loss"]
@@ -93,7 +93,7 @@ def test_wear_fades_what_moves_and_leaves_the_backdrop():
     frames = np.full((200, 2, 11, 13, 1), 50, np.uint8)
     frames[:, :, 5, 5] = 150
     background = Background(np.full((11, 13, 1), 50.0), np.array(100.0))
-    result = worn(frames, background, 0.8, jax.random.split(key_at(0), 200))
+    result = degraded(frames, background, 0.8, jax.random.split(key_at(0), 200))
     ball = np.asarray(result[:, :, 5, 5])
     assert 50 < ball.min() < 90
     assert 0.15 < (ball == 150).mean() < 0.4  # A quarter of the examples stay clean.

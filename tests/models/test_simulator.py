@@ -6,9 +6,8 @@ from gymnasium import spaces
 
 from simple_rl import UsageError
 from simple_rl.models.model import Prediction, WorldModel
-from simple_rl.models.simulator import Rules
+from simple_rl.models.rules import Rules
 from simple_rl.policies.architectures import MLPPolicy
-from simple_rl.run.imagination import Dreamer, Learned, whole_episodes
 from simple_rl.run.settings import Dreams, SimPLe
 from simple_rl.spaces.codec import Codecs
 from simple_rl.trainer.devices import key_at

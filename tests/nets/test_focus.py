@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from simple_rl.data.batches import History
-from simple_rl.policies.attention import HASTE, SIDE, Attention
+from simple_rl.policies.attention import SIDE, Attention
 from simple_rl.policies.convolutional import ConvolutionalTorso
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.images import Images

@@ -1,7 +1,6 @@
 import pytest
 
-from simple_rl.analysis.off_policy import Trial
-from simple_rl.analysis.plant_verdict import Case, verdict
+from simple_rl.analysis.verdict import verdict
 from simple_rl.logs.settings import Log
 
 AHEAD, NEVER_MOVES = Trial(-2, -1, -1.5, 0, {}, {}), {"warnings": ["'vent' never moves"]}

@@ -11,7 +11,8 @@ from simple_rl import UsageError
 from simple_rl.analysis import validation
 from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.report.dream import write_dream
-from simple_rl.report.page import Run, write_report
+from simple_rl.report.page import write_report
+from simple_rl.run.context import Run
 from tests import probes
 from tests.support import episodes, train_tiny
 

@@ -2,9 +2,10 @@ import gymnasium
 import numpy as np
 import pytest
 
-from simple_rl.analysis import summary
 from simple_rl.analysis.comparison import Score
-from simple_rl.analysis.verdict import Evidence, against_random, dreams, forecasts, trend, verdict
+from simple_rl.analysis.diagnostics import dreams, forecasts, trend
+from simple_rl.analysis.evidence import Evidence
+from simple_rl.analysis.verdict import verdict
 from simple_rl.storage.directory import RunDirectory
 from tests.support import GENERAL, episodes, train_tiny
 

@@ -17,7 +17,7 @@ from simple_rl.analysis.scoring import evaluate
 from simple_rl.api import collect
 from simple_rl.core import seeds
 from simple_rl.data.batches import History
-from simple_rl.data.episodes import EpisodeStore
+from simple_rl.data.store import EpisodeStore
 from simple_rl.envs.making import Env
 from simple_rl.policies.architectures import MLPPolicy
 from simple_rl.policies.saved import policy_bytes

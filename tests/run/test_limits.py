@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 import simple_rl
 from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.data.batches import History
-from simple_rl.policies.bounding import paced, unpaced
-from simple_rl.run.imagination import Dreamer
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.limits import Limits
 from simple_rl.trainer.devices import key_at

@@ -9,7 +9,6 @@ from PIL import Image
 import simple_rl
 from simple_rl.analysis.scoring import evaluate
 from simple_rl.analysis.trained_model import TrainedModel
-from simple_rl.analysis.validation import error_by_horizon
 from simple_rl.envs.pool import PoolCache
 from simple_rl.report.dream import write_dream
 from simple_rl.run.opening import opened

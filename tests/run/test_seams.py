@@ -13,12 +13,10 @@ from gymnasium import spaces
 import simple_rl
 from simple_rl import extend
 from simple_rl.api import collect
-from simple_rl.data.episodes import Episode
 from simple_rl.policies import acting
 from simple_rl.policies.architectures import MLPPolicy
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import Decision, Policy
-from simple_rl.run.imagination import Learned, World, whole_episodes
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.images import Images
 from simple_rl.spaces.layouts import Layout

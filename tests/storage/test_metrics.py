@@ -3,7 +3,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from simple_rl.storage.metrics import RunBoard, histograms
+from simple_rl.storage.metrics import histograms
 
 
 def test_the_event_file_is_what_tensorboardx_would_write(tmp_path):

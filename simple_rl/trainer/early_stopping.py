@@ -1,4 +1,4 @@
-"""Lets held-out error decide when training stops, and which weights it ends with."""
+"""Early stopping: held-out error decides when training ends, and with which weights."""
 
 from typing import Any, NamedTuple, Self
 
@@ -7,12 +7,17 @@ import numpy as np
 SLACK = 1.1  # An error within this factor of the best is as good, and later weights are preferred.
 
 
+class EarlyStopping(NamedTuple):
+    every: int  # Steps between evaluations.
+    patience: int  # So many in a row that are clearly worse than the best end the training.
+
+
 class Best(NamedTuple):
     """Part of a checkpoint, so that a resumed run decides as an untouched one does."""
 
     weights: Any
     error: Any  # The lowest so far.
-    misses: Any  # Looks in a row that were clearly worse.
+    misses: Any  # Evaluations in a row that were clearly worse.
 
     @classmethod
     def first(cls, weights: Any) -> Self:

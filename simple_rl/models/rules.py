@@ -1,0 +1,86 @@
+"""What the user knows of the env's rewards and terminations, which replaces what was learned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from simple_rl.core.errors import UsageError
+from simple_rl.data.batches import Observations
+from simple_rl.data.episodes import EpisodeBatch
+from simple_rl.data.replay import filled
+from simple_rl.models.model import Prediction
+from simple_rl.spaces.codec import Codecs
+from simple_rl.trainer import devices
+
+Rule = Callable[[Any, Any, Any], Any]  # Of one (observation, action, next observation).
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """Where the layout has `tracks`, the reward is minus the sum of the absolute errors."""
+
+    codecs: Codecs
+    reward_fn: Rule | None = None
+    done_fn: Rule | None = None
+    reward_clip: float | None = None  # As the model learned its own rewards.
+
+    @property
+    def knows_reward(self) -> bool:
+        return bool(self.reward_fn or self.codecs.observation.layout.tracks)
+
+    def reward(self, before: Observations, action: Array, after: Observations) -> Array:
+        if self.reward_fn:
+            return self._each(self.reward_fn, before, action, after).astype(jnp.float32)
+        errors = (
+            abs(after[:, reading] - (number if setpoint is None else before[:, setpoint]))
+            for reading, setpoint, number in self.codecs.observation.layout.tracks
+        )
+        return -sum(errors)  # type: ignore[return-value]
+
+    def apply(
+        self, before: Observations, action: Float[Array, "batch action"], prediction: Prediction
+    ) -> Prediction:
+        step = before, action, prediction.observation
+        if self.knows_reward:
+            reward, limit = self.reward(*step), self.reward_clip
+            prediction = prediction._replace(reward=reward.clip(-limit, limit) if limit else reward)
+        if self.done_fn:
+            prediction = prediction._replace(terminated=self._each(self.done_fn, *step) != 0)
+        return prediction
+
+    def rewarded(self, batch: EpisodeBatch) -> EpisodeBatch:
+        """Recorded steps with the known reward. A bad reading counts as the last good one."""
+        seen = np.apply_along_axis(filled, 0, self.codecs.observation.encode(batch.arrays))
+        rows, actions = batch.positions()[0], self.codecs.action.encode(batch.arrays)
+        with devices.single_precision():
+            rewards = np.asarray(self.reward(seen[rows], actions, seen[rows + 1]), float)
+        return batch._replace(arrays=batch.arrays | {"rewards": rewards})
+
+    def check(self) -> None:
+        observation, action = (
+            each.make(lambda shape, kind: jax.ShapeDtypeStruct((1, *shape), kind))
+            for each in self.codecs.layouts
+        )
+        for name, rule in {"reward_fn": self.reward_fn, "done_fn": self.done_fn}.items():
+            try:
+                if rule:
+                    jax.eval_shape(partial(self._each, rule), observation, action, observation)
+            except Exception as error:
+                raise UsageError(
+                    f"SimPLe.{name} must map (observation, action, next_observation) to one value "
+                    f"with jax.numpy; it raised {type(error).__name__}: {error}".splitlines()[0]
+                ) from error
+
+    def _each(self, rule: Rule, before: Observations, action: Array, after: Observations) -> Array:
+        seen, taken = (codec.trace for codec in self.codecs)
+
+        def one(before: Array, action: Array, after: Array) -> Array:
+            return jnp.asarray(rule(seen(before), taken(action), seen(after))).reshape(())
+
+        return jax.vmap(one)(before, action, after)

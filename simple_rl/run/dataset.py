@@ -1,0 +1,62 @@
+"""What a learner reads: the store, up to the end of some epoch."""
+
+from simple_rl.data.hindsight import Hindsight
+from simple_rl.data.replay import Replay
+from simple_rl.data.store import INITIAL, EpisodeStore
+from simple_rl.models.model import WorldModel
+from simple_rl.models.simulator import Simulator
+from simple_rl.run.settings import SimPLe
+from simple_rl.spaces.codec import Codecs
+from simple_rl.trainer import devices
+
+
+class Dataset:
+    def __init__(
+        self,
+        settings: SimPLe,
+        codecs: Codecs,
+        store: EpisodeStore,
+        time_limit: int | None,
+        to_import: int = 0,
+        to_collect: int = 0,
+        relabel: Hindsight | None = None,
+    ) -> None:
+        """With room for the stored steps, and for those still to be imported or collected."""
+        self.settings, self.codecs, self.time_limit = settings, codecs, time_limit
+        self.rules, self._store, self._relabel = settings.rules(codecs), store, relabel
+        initial, masks = (
+            store.steps(INITIAL) + to_import,
+            settings.model and settings.model.masks_readings,
+        )
+        self.replay = Replay(
+            codecs,
+            (initial + store.collected_steps + to_collect) * (1 + settings.relabel * bool(relabel)),
+            settings.trainer.held_out.fitted(initial),
+            *(settings.initial_share, settings.reward_clip, settings.recency, time_limit),
+            bad_readings=("masked" if masks else "avoided") if settings.log.files else "none",
+        )
+        self.buffer, self._next = self.replay.buffer(), INITIAL
+
+    def read(self, last_epoch: int) -> None:
+        """Extends the prefix. The buffers that were handed out before stay as they were."""
+        for epoch in range(self._next, last_epoch + 1):
+            batches = self._store.batches(epoch)
+            if (
+                epoch != INITIAL
+                and self.settings.log.files
+                and self.rules
+                and self.rules.knows_reward
+            ):
+                batches = map(self.rules.rewarded, batches)  # As the log's rows were.
+            self.replay.extend(batches, epoch == INITIAL, self._relabel)
+        if last_epoch >= self._next:
+            self.buffer, self._next = devices.replicate(self.replay.buffer()), last_epoch + 1
+
+    def simulator(self, model: WorldModel) -> Simulator:
+        settings = self.settings.model
+        assert settings is not None
+        layout, reading = (
+            self.codecs.observation.layout,
+            (settings.history, settings.masks_readings),
+        )
+        return Simulator(model, self.buffer, layout, *reading, self.rules)

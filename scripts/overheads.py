@@ -17,6 +17,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from simple_rl.storage.restarter import Restarter
+
 EPOCHS, STARTS = 2, 7
 
 
@@ -39,8 +41,8 @@ def whole_run(run: Path, epochs: int) -> dict[str, float]:
 
         return wrapper
 
-    RunFiles.save, RunFiles.export, ModeLog.write = map(
-        timed, [RunFiles.save, RunFiles.export, ModeLog.write]
+    RunFiles.save, RunFiles.export, Restarter._write = map(
+        timed, [RunFiles.save, RunFiles.export, Restarter._write]
     )
     pendulum(run, epochs)
     seconds = time.monotonic() - began

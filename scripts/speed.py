@@ -18,6 +18,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import simple_rl
 from simple_rl.analysis.trained_model import TrainedModel
+from simple_rl.run.imagination import Imagination
 from simple_rl.run.state import first_state, model_loop
 from simple_rl.trainer import devices
 from simple_rl.trainer.slices import Clock
@@ -25,7 +26,6 @@ from simple_rl.trainer.update import train_step
 
 CASES = {
     "pendulum": None,
-    "halfcheetah": None,
     "minatar": "MinAtar/Breakout-v1",
     "atari_cpu": "ALE/Pong-v5",
 }
@@ -78,19 +78,20 @@ def measured(world: TrainedModel) -> Iterator[tuple[str, float, float]]:
         return jax.lax.scan(step, (weights, task.start(weights)), np.arange(20))[0]
 
     def dream(learned: Any, agent: Any) -> Any:
-        return Dreamer.of(settings, world.codecs).rollout(learned, np.int32(0), agent.policy, key)
+        imagination = Imagination(settings.dreams, settings.learner.sampling, settings.offline)
+        return imagination.experience(learned, np.int32(0)).rollout(agent.policy, key)
 
     def train_policy(learned: Any, agent: Any) -> Any:
         return settings.learner.update(agent, dream(learned, agent), Clock(key, np.int32(0), 1.0))
 
     dreamed = settings.dreams.count * settings.dreams.horizon
     for name, function, arguments, steps in [
-        ("training the model", train_model, world.arrays, 20),
-        ("dreaming", dream, (world.arrays, state.agent), dreamed),
+        ("training the model", train_model, (world.simulator.model, world.data.buffer), 20),
+        ("dreaming", dream, (world.simulator, state.agent), dreamed),
         (
             "training the policy, with its dreams",
             train_policy,
-            (world.arrays, state.agent),
+            (world.simulator, state.agent),
             dreamed,
         ),
     ]:

@@ -11,7 +11,9 @@ import click
 
 import simple_rl
 from scripts import simulated
+from simple_rl.analysis.evidence import Evidence, ModelChecks
 from simple_rl.analysis.verdict import verdict
+from simple_rl.storage.directory import RunDirectory
 
 # Rows, the boldness of the PI that writes them, and whether the setpoints move.
 LOGS = {
@@ -32,10 +34,9 @@ def row(name: str, log: str, seed: int, folder: Path) -> list[str]:
         simulated.mean_error(plant, list(simulated.run(plant, control, 6000, seed + 1000, moves)))
         for control in (simulated.pi(plant, boldness), simple_rl.load_policy(run))
     )
-    case = Case.read(run)
-    assert case.trial is not None
-    logged_error, expected, high, low = (f"{-x:.3g}" for x in case.trial[:4])
-    said = str(verdict(case)[0].outcome)
+    checks = ModelChecks.read(RunDirectory(run))
+    logged_error, expected, high, low = (f"{-x:.3g}" for x in checks.estimate[:4])
+    said = str(verdict(Evidence.read(checks.directory), checks)[0].outcome)
     return [
         name,
         log,

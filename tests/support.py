@@ -17,8 +17,12 @@ from simple_rl.data.episodes import EpisodeBatch, joined
 from simple_rl.data.replay import Replay
 from simple_rl.data.split import HeldOut
 from simple_rl.data.store import EpisodeStore
+from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.saved import with_verdict
+from simple_rl.run.imagination import Imagination
+from simple_rl.run.settings import Dreams
 from simple_rl.storage import files
+from simple_rl.trainer.devices import key_at
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.gin")
@@ -123,6 +127,12 @@ def replay_of(codecs, recorded, held_out=0.0):
     replay = Replay(codecs, sum(each.steps for each in recorded), HeldOut(held_out))
     replay.extend(recorded)
     return replay
+
+
+def imagined(simulator, policy, dreams=None, iteration=0, offline=False):
+    """An on-policy learner's dreams."""
+    imagination = Imagination(dreams or Dreams(), Sampling(), offline)
+    return imagination.experience(simulator, iteration).rollout(policy, key_at(0))
 
 
 def trained(loop, weights, data, steps, ramp=None):

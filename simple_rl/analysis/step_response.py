@@ -46,7 +46,7 @@ def step_responses(world: TrainedModel) -> Float[np.ndarray, "actions members st
         usual.mean - usual.deviation, usual.mean + usual.deviation
     )
     sizes = np.where(held[..., :reals] > usual.mean, -0.5, 0.5) * usual.deviation
-    given = np.repeat(real.history.observations[:, -1:], RESPONSE_STEPS, axis=1)
+    given: Any = np.repeat(real.history.observations[:, -1:], RESPONSE_STEPS, axis=1)
 
     def run(action: NDArray[Any]) -> NDArray[Any]:
         actions: Any = np.repeat(action, RESPONSE_STEPS, axis=1).astype(np.float32)

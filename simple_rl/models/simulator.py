@@ -30,9 +30,9 @@ class Simulator(eqx.Module):
 
     model: WorldModel
     buffer: Buffer
-    layout: Layout = eqx.field(static=True)  # Of the observations.
     frames: int = eqx.field(static=True, default=1)  # How long a history the model begins from.
     masked: bool = eqx.field(static=True, default=False)  # As `ModelSettings.masks_readings`.
+    layout: Layout = eqx.field(static=True, default=Layout())  # Of the observations.
     rules: Rules | None = eqx.field(static=True, default=None)
     penalized: bool = eqx.field(static=True, default=False)
 

@@ -59,4 +59,4 @@ class Dataset:
             self.codecs.observation.layout,
             (settings.history, settings.masks_readings),
         )
-        return Simulator(model, self.buffer, layout, *reading, self.rules)
+        return Simulator(model, self.buffer, *reading, layout, self.rules)

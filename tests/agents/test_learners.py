@@ -1,6 +1,7 @@
 """Each learner on a probe: two pure functions whose best action and true values are known."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,16 @@ from gymnasium import spaces
 
 from simple_rl.agents.algorithm import Agent
 from simple_rl.agents.dqn import DQN
+from simple_rl.agents.on_policy import Rollout
 from simple_rl.agents.ppo import PPO
 from simple_rl.agents.reinforce import REINFORCE
+from simple_rl.agents.rollout import ClosedLoop, rollout
 from simple_rl.agents.value_tasks import Targets, WithTarget, policy_task, value_task
 from simple_rl.data.batches import History
+from simple_rl.models.model import Prediction
 from simple_rl.nets.layers import Linear
 from simple_rl.policies.architectures import MLPPolicy
+from simple_rl.policies.distributions import Noise
 from simple_rl.policies.values import BucketHead
 from simple_rl.spaces.codec import Codecs
 from simple_rl.trainer.devices import key_at
@@ -37,19 +42,32 @@ def policy_for(codecs, torsos=2):
     return settings.create(codecs.layouts, np.random.default_rng(0))
 
 
+class Fixed(NamedTuple):
+    observation: jax.Array
+
+
+def dreamed(policy, seen, outcome, sampling, horizon, key):
+    """In an env whose states never change. `outcome` gives the rewards and terminations."""
+
+    def step(state, action, key):
+        return state, Prediction(state.observation, *outcome(action[:, 0]), {})
+
+    start = ClosedLoop(Fixed(seen.observation), policy.begin(seen))
+    noise = Noise.draw(policy.layout, key, (horizon, len(seen.actions)), sampling)
+    return Rollout.of(policy, rollout(policy, step, start, noise, jnp.arange(horizon))[1])
+
+
 def learn(learner, action_space, reward, iterations=200):
     """State 0 terminates after one step. State 1 goes on for ever, past the horizon."""
     states = jnp.arange(64) % 2
 
-    def step(_, action, key):
-        return None, history(states).observation, reward(states, action[:, 0]), states == 0
+    def outcome(action):
+        return reward(states, action), states == 0
 
     def iterate(number, agent):
         key, other = jax.random.split(key_at(0, number))
-        rollout = roll_out(
-            lambda _: (None, history(states)), step, agent.policy, learner.sampling, 3, key
-        )
-        return learner.update(agent, rollout, Clock(other, number, 1 - number / iterations))[0]
+        steps = dreamed(agent.policy, history(states), outcome, learner.sampling, 3, key)
+        return learner.update(agent, steps, Clock(other, number, 1 - number / iterations))[0]
 
     def all_iterations(policy):
         return jax.lax.fori_loop(0, iterations, iterate, Agent(policy, learner.start(policy)))
@@ -164,13 +182,9 @@ def test_the_threshold_steers_every_learner_that_has_advantages(learner):
         policy, generator = policy_for(CHAIN), np.random.default_rng(0)
         head = BucketHead(Linear.create(generator, 16, 9, gain=5), 1.0, threshold)
         policy, seen = dataclasses.replace(policy, value_head=head), history(np.arange(6))
-
-        def step(state, action, key):
-            return state, (seen.observation + 1), action[:, 0], jnp.zeros(6, bool)
-
-        rollout = roll_out(lambda _: (None, seen), step, policy, learner.sampling, 2, key_at(0))
+        steps = dreamed(policy, seen, lambda x: (x, x > 9), learner.sampling, 2, key_at(0))
         agent = Agent(policy, learner.start(policy))
-        return learner.update(agent, rollout, Clock(key_at(1), 0, 1.0))[1]["gradient_norm"]
+        return learner.update(agent, steps, Clock(key_at(1), 0, 1.0))[1]["gradient_norm"]
 
     plain, steered = jax.jit(lambda: (gradient_norm(0.0), gradient_norm(0.5)))()
     assert plain != pytest.approx(float(steered), rel=1e-4)

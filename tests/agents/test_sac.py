@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 from scipy import integrate, stats
 
+from simple_rl.agents import sac
 from simple_rl.agents.algorithm import Agent, Experience
 from simple_rl.agents.critics import Critics
 from simple_rl.agents.sac import SAC, averaged
@@ -17,6 +18,7 @@ from simple_rl.agents.scales import Scales
 from simple_rl.agents.soft_values import SoftValues
 from simple_rl.agents.trust import Trust, trusted_returns
 from simple_rl.data.batches import History
+from simple_rl.data.episodes import EpisodeBatch
 from simple_rl.data.replay import Replay
 from simple_rl.data.split import HeldOut
 from simple_rl.models.model import Prediction, WorldModel
@@ -50,7 +52,7 @@ def test_the_entropies_are_those_of_the_distribution():
     squeeze, _ = integrate.quad(lambda x: normal.pdf(x) * np.log(1 - np.tanh(x) ** 2), -9, 9)
     expected = [normal.entropy() + squeeze, np.log(2) + np.log(3)]
     assert decision.details.entropies.mean(0).tolist() == pytest.approx(expected, abs=0.01)
-    assert decision.details.chances[0].tolist() == pytest.approx(
+    assert decision.details.probabilities[0].tolist() == pytest.approx(
         [1 / 2] * 2 + [1 / 3] * 3, abs=0.01
     )
 
@@ -72,7 +74,7 @@ def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
     choose = behavior(leaning, Sampling(), longest_hold=2)(seed=0)
     strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(8000)], (80, 100)).mean(1)
     assert 22 <= (strays == 0).sum() <= 42
-    # The odds are 1 to 11, and their root at twice the heat, which two stretches in three have.
+    # The odds are 1 to 11, and their root at twice the temperature, which two stretches in three have.
     expected = (1 / 12 + 2 / (1 + np.sqrt(11))) / 3
     assert strays[strays > 0].mean() == pytest.approx(expected, abs=0.03)
 
@@ -82,11 +84,11 @@ def test_the_mean_over_classes_is_that_of_all_their_combinations():
     decision = actor().decide(
         history([1]), Noise.draw(MIXED.layouts.action, key_at(0), 1, Sampling())
     )
-    chances = jnp.float32([[0.9, 0.1, 0.2, 0.3, 0.5]])
-    decision = decision._replace(details=decision.details._replace(chances=chances))
+    probabilities = jnp.float32([[0.9, 0.1, 0.2, 0.3, 0.5]])
+    decision = decision._replace(details=decision.details._replace(probabilities=probabilities))
     expected = sum(
-        chances[0, a]
-        * chances[0, 2 + b]
+        probabilities[0, a]
+        * probabilities[0, 2 + b]
         * critics(decision.details.inputs, decision.action.at[0, 1:].set([a, b]))
         for a in range(2)
         for b in range(3)
@@ -148,8 +150,10 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(action
     sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
     values = SoftValues(sure, Ten(), scales, jnp.zeros(2), jnp.zeros(2))
     table = jax.device_put(replay.buffer().table)
-    lessons = jax.jit(lambda rows: values.real(table, rows, 3, key_at(0)))(replay.step_rows())
-    assert lessons.targets.tolist() == [4, 4, *targets]
+    batch = jax.jit(lambda rows: values.real(table, rows, 3, key_at(0)))(
+        replay.buffer().steps.all()
+    )
+    assert batch.targets.tolist() == [4, 4, *targets]
 
 
 def after(steps, buffer):
@@ -187,7 +191,7 @@ def test_the_horizon_grows_where_episodes_end():
     replay = Replay(MIXED, 200, HeldOut(), time_limit=9000)
     arrays = {"observations": np.zeros(3, int), "rewards": np.ones(2)}
     arrays |= {"actions/0": np.zeros((2, 1)), "actions/1": np.zeros((2, 2), int)}
-    replay.extend([Episode(arrays, True, False)])
+    replay.extend([EpisodeBatch.one(arrays, True, False)])
     discounts = [Scales.of(after(x, replay.buffer()), None).discount for x in (2, 7000, 50_000)]
     assert 1 / (1 - np.array(discounts)) == pytest.approx([50, 125, 200], rel=1e-3)
 
@@ -199,7 +203,7 @@ def test_the_average_is_over_a_share_of_the_iterations(iteration, average):
 
 
 @pytest.mark.parametrize("rollout_epsilon", [0, 0.6])
-def test_a_daring_dream_tries_the_classes_that_the_policy_has_given_up(rollout_epsilon):
+def test_an_epsilon_greedy_dream_tries_the_classes_that_the_policy_has_given_up(rollout_epsilon):
     policy = SquashedPolicy(16, 1, epsilon=0).create(MIXED.layouts, np.random.default_rng(0))
     sure = eqx.tree_at(lambda x: x.head.bias, policy, jnp.float32([0, 0, 30, 0, 30, 0, 0]))
     buffer, learner = (
@@ -211,7 +215,7 @@ def test_a_daring_dream_tries_the_classes_that_the_policy_has_given_up(rollout_e
     experience = Experience(buffer, Simulator(Known(jnp.ones(())), buffer, 1), None)
     memory = learner.first_memory(sure, critics)
     _, acted = jax.jit(lambda key: learner._actor_loss(values, experience, memory, key))(key_at(0))
-    others = (acted.dreamed.lessons.actions[:, 1:] != 0).mean(0)
+    others = (acted.expansion.batch.actions[:, 1:] != 0).mean(0)
     assert others.tolist() == pytest.approx(
         [rollout_epsilon / 2, rollout_epsilon * 2 / 3], abs=0.03
     )
@@ -241,7 +245,7 @@ def logged(scale):
         flat = np.array([MIXED.layouts.action.uniform(generator) for _ in range(50)])
         arrays = {"observations": np.full(51, state), "rewards": scale * paid(state, flat)}
         arrays |= {"actions/0": flat[:, :1], "actions/1": flat[:, 1:].astype(int)}
-        replay.extend([Episode(arrays, False, True)], initial=True)
+        replay.extend([EpisodeBatch.one(arrays, False, True)], initial=True)
     return replay.buffer()
 
 
@@ -277,3 +281,29 @@ def test_it_finds_the_best_actions_whatever_the_units_or_the_model(scale, factor
     assert 2 < report["value"] / scale < 3.1  # The best is 1.5 a step, less some for entropy.
     assert report["entropy"] == pytest.approx(-1 + 0.4 * np.log(6), abs=0.25)
     assert "trust" not in report if trust is None else trust[0] <= report["trust"] <= trust[1]
+
+
+def test_trust_is_measured_on_the_new_steps_however_many_streams_there_are():
+    """An observation is the epoch that took its step, and the model errs only in the last one."""
+
+    class WrongOfLate(WorldModel):
+        def loss(self, batch, keys):
+            raise NotImplementedError
+
+        def step(self, state, action, key):
+            reward = 1.0 * (state.observation[:, 0] == 2)
+            return state, Prediction(state.observation, reward, reward < 0, {})
+
+    codecs, learner = Codecs.of(spaces.Box(0, 9, ()), spaces.Discrete(2)), SAC(width=4)
+    replay, sizes = Replay(codecs, 3 * 8 * 64, HeldOut()), []
+    for epoch in range(3):
+        segment = episode(np.full(65, epoch))._replace(continues=epoch > 0)
+        replay.extend(segment._replace(stream=stream) for stream in range(8))
+        sizes.append(int(replay.buffer().held_out.size))
+    buffer, policy = jax.device_put(replay.buffer()), actor(codecs)
+    critics = learner.first_networks(policy, codecs.layouts, np.random.default_rng(0))
+    values = SoftValues(policy, critics, Scales(*jnp.float32([1, 0, 0, -9, 9])), *jnp.zeros((2, 2)))
+    memory = learner.first_memory(policy, critics)._replace(evaluated_at=jnp.array([sizes[1], 0]))
+    world, clock = Simulator(WrongOfLate(), buffer), Clock(key_at(0), 1, 1.0)
+    trust = jax.jit(lambda: sac._evaluated(memory, values, world, clock).trust)()
+    assert trust.steps == trust.model_error == sizes[2] - sizes[1] == 64

@@ -18,7 +18,7 @@ def test_no_window_joins_two_episodes():
     second = episode([20, 21, 22, 23], [3, 4, 5], [0.3, 0.4, 0.5])
     replay = replay_of(CODECS, [first, second])
     table = jax.device_put(replay.buffer().table)
-    batch = jax.jit(lambda rows: table.batch(rows, frames=3, steps=2))(replay.step_rows())
+    batch = jax.jit(lambda rows: table.batch(rows, frames=3, steps=2))(replay.buffer().steps.all())
     assert batch.history.observations[..., 0].tolist() == [
         [10, 10, 10], [10, 10, 11], [20, 20, 20], [20, 20, 21], [20, 21, 22],
     ]  # fmt: skip
@@ -91,17 +91,17 @@ def test_rewards_are_clipped_for_learning_and_a_full_buffer_grows():
         episode(range(4), None, [5, 0.5, -2]),
     )
     replay.extend([recorded] * 3)
-    table, rows = replay.buffer().table, replay.step_rows()
+    table, rows = replay.buffer().table, replay.buffer().steps.all()
     assert table.rewards[rows].tolist() == [1, 0.5, -1] * 3
     assert table.observations[rows, 0].tolist() == [0, 1, 2] * 3
     assert recorded.arrays["rewards"].tolist() == [5, 0.5, -2]
 
 
 def test_nothing_that_is_measured_sees_a_held_out_step():
-    def measured(nll):
+    def measured(shock):
         seen, rewards = np.arange(65.0), np.ones(64)
-        seen[57:] += nll  # Steps 56 to 63 are held out.
-        rewards[56:] += nll
+        seen[57:] += shock  # Steps 56 to 63 are held out.
+        rewards[56:] += shock
         replay = replay_of(CODECS, [episode(seen, rewards=rewards)], held_out=0.125)
         return replay.statistics(), replay.buffer().reward_scale
 
@@ -116,14 +116,21 @@ def test_pieces_of_interleaved_streams_join_into_their_episodes():
 
     replay = Replay(CODECS, 20, HeldOut(0))
     replay.extend([piece(1, 0, 2, False), piece(2, 0, 3, False), piece(3, 0, 1, False)])
+    before = replay.buffer()
+    kept, used = jax.tree.map(np.copy, before.table), replay.rows
     replay.extend([piece(1, 2, 4, True), piece(2, 3, 4, True), piece(1, 4, 5, True)])
-    table, rows = replay.buffer().table, replay.step_rows()
-    seen = table.observations[rows, 0].astype(int)
-    assert sorted(seen) == [*range(100, 105), *range(200, 204), 300]
-    assert (table.observations[rows + 1, 0] == seen + 1).all()
+    table, rows = jax.device_put(replay.buffer().table), replay.buffer().steps.all()
+    seen = np.array(table.observations[rows, 0], int)
+    assert seen.tolist() == [100, 101, 200, 201, 202, 300, 102, 103, 203, 104]  # As they came.
     assert (table.rewards[rows] == seen + 1).all()
-    assert (table.age[rows] == seen % 100).all()
-    assert (table.remaining[rows] + seen % 100 == np.array([0, 5, 4, 1])[seen // 100]).all()
+    batch = table.batch(rows, frames=3, steps=3)
+    first, last = seen // 100 * 100, np.array([0, 105, 204, 301])[seen // 100]
+    path = np.clip(seen[:, None] + np.arange(-2, 4), first[:, None], last[:, None])
+    assert (np.hstack([batch.history.observations, batch.observations])[..., 0] == path).all()
+    assert (batch.mask == (seen[:, None] + np.arange(3) < last[:, None])).all()
+    assert (batch.history_mask == (batch.history.actions[..., 0] == 0)).all()
+    # The earlier buffer is as it was.
+    np.testing.assert_equal(*(jax.tree.map(lambda x: x[:used], x) for x in (before.table, kept)))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +157,7 @@ def test_a_crowd_of_spikes_is_calmed_but_not_flags_or_slow_readings():
     slow = np.maximum(np.sin(steps / 50) - 0.8, 0) / 0.2
     values = np.hstack([generator.normal(size=(800, 1)), slow, flags, spikes])
     seen, changes = Summary.of(values), Summary.of(np.diff(values, axis=0))
-    scales = Statistics(seen, changes, seen).calmed().observations.deviation
+    scales = Statistics(seen, changes, seen, seen).spike_scaled().observations.deviation
     assert scales[0] == pytest.approx(1, abs=0.1)
     assert ((scales[1:32] > 1) & (scales[1:32] < 2.5)).all()
     assert (scales[32:] > 10).all()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from simple_rl.data.episodes import EpisodeBatch
 from simple_rl.data.hindsight import Hindsight
 from simple_rl.data.replay import Replay
 from simple_rl.data.split import HeldOut
@@ -13,7 +14,7 @@ def walk(steps=40):
     places = np.arange(steps + 1, dtype=np.float32)[:, None]
     arrays = {f"observations/{name}": places for name in ("observation", "achieved_goal")}
     arrays |= {"observations/desired_goal": np.full_like(places, -5), "actions": places[1:] / 99}
-    return Episode(arrays | {"rewards": np.full(steps, -1.0)}, False, True)
+    return EpisodeBatch.one(arrays | {"rewards": np.full(steps, -1.0)}, False, True)
 
 
 def judge(achieved, desired, ends=False):
@@ -24,16 +25,17 @@ def judge(achieved, desired, ends=False):
 @pytest.mark.parametrize("ends", [False, True])
 def test_copies_aim_at_what_came_later_and_are_paid_by_the_envs_rule(ends):
     copies = list(Hindsight(lambda *x: judge(*x, ends), 3, 0)(walk()))
-    assert ends or sum(copy.steps for _, copy in copies) == 3 * 40
-    for first, copy in copies:
+    assert ends or sum(copy.steps for copy in copies) == 3 * 40
+    for copy in copies:
         places, goals = (
             copy.arrays[f"observations/{x}_goal"][:, 0] for x in ("achieved", "desired")
         )
+        first = int(places[0])
         assert places.tolist() == list(range(first, first + copy.steps + 1))
         assert first < goals.min() == goals.max() <= 40
         assert (copy.arrays["rewards"] == (places[1:] == goals[1:]) - 1.0).all()
         assert copy.terminated == (ends and places[-1] == goals[0])
-    assert any(copy.arrays["rewards"].max() == 0 for _, copy in copies)
+    assert any(copy.arrays["rewards"].max() == 0 for copy in copies)
 
 
 @pytest.mark.parametrize(

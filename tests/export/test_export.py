@@ -16,6 +16,7 @@ from gymnasium import spaces
 import simple_rl
 from simple_rl.api import export
 from simple_rl.envs.making import Env
+from simple_rl.logs.columns import Columns
 from simple_rl.logs.settings import Log
 from simple_rl.nets.transformer import Transformer
 from simple_rl.policies.architectures import MLPPolicy, TransformerPolicy
@@ -61,7 +62,8 @@ ROBOT = spaces.Dict(
 def plant():
     seen = spaces.Dict([(name, NUMBER) for name in (NASTY, "flow", "aim")])
     codecs = Codecs.of(seen, spaces.Dict(valve=spaces.Box(0, 100, ())), given=["flow", "aim"])
-    mark_tracks(codecs.observation, Log(measured=(NASTY,), track={NASTY: "aim"}))
+    log = Log(actions=("valve",), measured=(NASTY,), given=("flow",), track={NASTY: "aim"})
+    Columns.of(log, codecs).mark(log, codecs.observation)
     return limited(codecs, {"valve": 3}, {NASTY: (None, 0.5)})
 
 

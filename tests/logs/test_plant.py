@@ -13,9 +13,12 @@ import pytest
 import simple_rl
 from scripts import simulated
 from scripts.sameness import differences
+from simple_rl.analysis.evidence import Evidence, ModelChecks
 from simple_rl.analysis.step_response import FOPDT
+from simple_rl.analysis.verdict import verdict
 from simple_rl.report.page import write_report
 from simple_rl.report.simulation import simulate
+from simple_rl.storage.directory import RunDirectory
 from tests.support import ROOT, cli, crash_sites, train_at_full_speed
 
 PLANT = simulated.Pressure
@@ -52,7 +55,7 @@ def vessel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def case(vessel):
-    return plant_verdict.Case.read(vessel)
+    return ModelChecks.read(RunDirectory(vessel))
 
 
 def test_it_foresees_a_later_log_within_an_honest_band(vessel, tmp_path):
@@ -96,7 +99,7 @@ def test_the_controller_beats_the_logged_one_keeps_its_limits_and_is_called_bett
     assert simulated.mean_error(PLANT, ours) < 0.6 * simulated.mean_error(PLANT, theirs)
     assert abs(np.diff([row["vent"] for row in ours])).max() <= 0.15
     assert type(ours[0]["vent"]) is float
-    assert plant_verdict.verdict(case)[0].kind == "better"
+    assert verdict(Evidence.read(case.directory), case)[0].kind == "better"
 
     plant = PLANT(0)
     for setpoint in (0.06, 0.2):  # On a plant whose vent is weaker than in the log.
@@ -112,26 +115,11 @@ def test_the_controller_beats_the_logged_one_keeps_its_limits_and_is_called_bett
 
 
 def test_the_step_response_is_the_plants(case):
-    lag = FOPDT.fitted(case.checks.responses[0, :, :, 0].mean(0))
+    lag = FOPDT.fitted(case.responses[0, :, :, 0].mean(0))
     assert (lag.gain, lag.time_constant) == pytest.approx((-0.2, 32), rel=0.3)
     assert lag.dead_time <= 3
     exact = 2 * (1 - np.exp(-np.maximum(np.arange(1, 201) - 4, 0) / 15))
     assert FOPDT.fitted(exact) == pytest.approx((2, 4, 15), rel=0.03)
-
-
-@pytest.mark.parametrize(
-    ("changes", "kind"),
-    [
-        ({"trial": Trial(-2, -1, -2.1, 0, {}, {})}, "unknown"),
-        ({"trial": Trial(-2, -4, -5, -3, {}, {})}, "worse"),
-        ({"trial": Trial(-2, -1, -1, -1, {"pressure": (0.2, 0)}, {})}, "unknown"),
-        ({"trial": Trial(-2, -1, -1, -1, {}, {"vent": (0.6, 0, 1)})}, "unknown"),
-        ({"facts": {"warnings": ["'vent' never moves"]}}, "unsupported"),
-        ({"trial": None}, "unknown"),
-    ],
-)
-def test_doubt_is_never_called_better(case, changes, kind):
-    assert plant_verdict.verdict(plant_verdict.Case(**vars(case) | changes))[0].kind == kind
 
 
 def test_the_report(vessel, tmp_path):

@@ -8,7 +8,10 @@ import pytest
 
 from simple_rl import UsageError
 from simple_rl.logs import excitation, reading, sequences, tables
+from simple_rl.logs.columns import Columns
 from simple_rl.logs.settings import Log
+from simple_rl.models.rules import Rules
+from simple_rl.spaces.codec import Codecs
 
 TIMES = [datetime(2026, 3, 14, 23, 58) + timedelta(seconds=30 * n) for n in range(8)]
 LEVELS = [1000.5 + 1.25 * n for n in range(8)]
@@ -31,7 +34,7 @@ def read(tmp_path, content, name="log.csv", **settings):
     return reading.read(Log(str(tmp_path / name), **columns | settings))
 
 
-def sequences(records):
+def levels(records):
     return [each.values["level"][rows].tolist() for each in records for rows in each.sequences()]
 
 
@@ -59,7 +62,7 @@ SAVED = {
 @pytest.mark.parametrize("way", SAVED)
 def test_however_it_was_saved(tmp_path, way):
     [record] = read(tmp_path, SAVED[way])
-    assert (sequences([record]), record.period) == ([LEVELS], 30)
+    assert (levels([record]), record.period) == ([LEVELS], 30)
 
 
 @pytest.mark.parametrize(
@@ -70,13 +73,13 @@ def test_workbooks_and_parquet(tmp_path, name, write):
         tmp_path / name
     )
     [record] = read(tmp_path, None, name)
-    assert (sequences([record]), record.period) == ([LEVELS], 30)
+    assert (levels([record]), record.period) == ([LEVELS], 30)
 
 
 def test_files_that_overlap_count_each_row_once(tmp_path):
     (tmp_path / "day 1.csv").write_text("\n".join(lines()[:6]))
     (tmp_path / "day 2.csv").write_text("\n".join([lines()[0], *lines()[4:]]))
-    assert sequences(read(tmp_path, None, "day *.csv")) == [LEVELS[:5], LEVELS[5:]]
+    assert levels(read(tmp_path, None, "day *.csv")) == [LEVELS[:5], LEVELS[5:]]
 
 
 @pytest.mark.parametrize("cell", ["Bad", "#N/A", "", "inf", "I/O Timeout"])
@@ -86,7 +89,7 @@ def test_a_bad_reading_is_masked_and_a_gap_or_a_bad_action_ends_a_sequence(tmp_p
     del rows[4]
     [record] = read(tmp_path, [",".join(row) for row in rows])
     np.testing.assert_equal(
-        sequences([record]), [[LEVELS[0], np.nan, LEVELS[2]], LEVELS[4:6], LEVELS[6:]]
+        levels([record]), [[LEVELS[0], np.nan, LEVELS[2]], LEVELS[4:6], LEVELS[6:]]
     )
     assert record.notes == [
         "a gap or a jump in time comes before: row 5",
@@ -98,7 +101,7 @@ def test_a_bad_reading_is_masked_and_a_gap_or_a_bad_action_ends_a_sequence(tmp_p
 def test_jitter_is_no_gap_and_batches_are_episodes(tmp_path):
     rows = [f"{n % 4 + 0.1 * (n % 3)},{n},{x},{'AB'[n // 4]}" for n, x in enumerate(LEVELS)]
     records = read(tmp_path, ["Time,valve,level,batch", *rows], episode="batch")
-    assert sequences(records) == [LEVELS[:4], LEVELS[4:]]
+    assert levels(records) == [LEVELS[:4], LEVELS[4:]]
 
 
 AMBIGUOUS = [x.replace("14/", "04/").replace("15/", "05/") for x in lines("%d/%m/%Y %H:%M:%S")]
@@ -125,7 +128,7 @@ def test_what_cannot_be_told_names_the_setting_that_settles_it(
 ):
     with pytest.raises(UsageError, match=expected):
         read(tmp_path, content)
-    assert not setting or len(*sequences(read(tmp_path, content, **setting))) == 8
+    assert not setting or len(*levels(read(tmp_path, content, **setting))) == 8
 
 
 def test_the_size_limit(tmp_path):
@@ -150,7 +153,7 @@ def test_an_action_whose_effect_cannot_be_told(tmp_path, valve, warning):
         level = 0.9 * level + 0.2 * valve(level, chance) + upset
     settings = Log(actions=("valve",), measured=("level",))
     problems = excitation.problems(
-        sequences.bundles(read(tmp_path, rows, time=None), settings), settings
+        sequences.LogTable.of(read(tmp_path, rows, time=None), settings).batches, settings
     )
     assert [warning in each for each in problems] == [True] * bool(warning)
 
@@ -158,6 +161,8 @@ def test_an_action_whose_effect_cannot_be_told(tmp_path, valve, warning):
 def test_a_row_holds_its_readings_and_the_action_until_the_next(tmp_path):
     settings = Log(actions=("valve",), measured=("level",), track={"level": "aim"})
     rows = ["valve,level,aim", *(f"{n},{10 * n},{n}" for n in range(60))]
-    [bundle] = sequences.bundles(read(tmp_path, rows, time=None, track=settings.track), settings)
-    assert bundle.arrays["actions/valve"].tolist() == list(range(59))
-    assert bundle.arrays["rewards"][:3].tolist() == [-10, -19, -28]
+    table = sequences.LogTable.of(read(tmp_path, rows, time=None, track=settings.track), settings)
+    [batch], codecs = table.batches, Codecs.of(*table.spaces[:2])
+    Columns.of(settings, codecs).mark(settings, codecs.observation)
+    assert batch.arrays["actions/valve"].tolist() == list(range(59))
+    assert Rules(codecs).rewarded(batch).arrays["rewards"][:3].tolist() == [-10, -19, -28]

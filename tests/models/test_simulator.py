@@ -5,13 +5,17 @@ import pytest
 from gymnasium import spaces
 
 from simple_rl import UsageError
+from simple_rl.agents.rollout import ClosedLoop, rollout
 from simple_rl.models.model import Prediction, WorldModel
 from simple_rl.models.rules import Rules
+from simple_rl.models.simulator import Simulator
 from simple_rl.policies.architectures import MLPPolicy
+from simple_rl.policies.distributions import Noise, Sampling
+from simple_rl.run.imagination import dreamed_return
 from simple_rl.run.settings import Dreams, SimPLe
 from simple_rl.spaces.codec import Codecs
 from simple_rl.trainer.devices import key_at
-from tests.support import episode, replay_of
+from tests.support import episode, imagined, replay_of
 
 CODECS = Codecs.of(spaces.Box(0, 99, ()), spaces.Box(10, 20, (1,)))
 
@@ -28,23 +32,21 @@ class Counting(WorldModel):
         return state.then(action, count), prediction
 
 
-def short(dreamer, learned, policy, iteration=0):
-    return dreamer.rollout(learned, iteration, policy, key_at(0))
+def short(settings, simulator, policy, iteration=0):
+    return imagined(simulator, policy, settings.dreams, iteration, settings.offline)
 
 
-def whole(dreamer, learned, policy, length):
-    return whole_episodes(dreamer.world, dreamer.sampling, 5, learned, policy, 0, length)
+def whole(settings, simulator, policy, length):
+    return dreamed_return(Sampling(), 5, simulator, policy, 0, length)
 
 
 def dreamed(function=short, *arguments, **options):
-    settings = SimPLe(
-        policy=MLPPolicy(4, 1), **{"dreams": Dreams(400, 8, curiosity=0, penalty=0), **options}
-    )
+    settings = SimPLe(**{"dreams": Dreams(400, 8, curiosity=0, penalty=0), **options})
     recorded = episode(np.arange(5), np.full((4, 1), 15), rewards=[2, -2, 2, -2])
-    policy = settings.policy.create(CODECS.layouts, np.random.default_rng(0))
-    arrays = Learned(Counting(), replay_of(CODECS, [recorded]).buffer()), policy
-    dreamer = Dreamer.of(settings, CODECS)
-    return jax.device_get(jax.jit(lambda: function(dreamer, *jax.device_put(arrays), *arguments))())
+    policy = MLPPolicy(4, 1).create(CODECS.layouts, np.random.default_rng(0))
+    buffer = replay_of(CODECS, [recorded]).buffer()
+    arrays = jax.device_put((Simulator(Counting(), buffer, rules=settings.rules(CODECS)), policy))
+    return jax.device_get(jax.jit(lambda: function(settings, *arrays, *arguments))())
 
 
 def test_dreams_start_and_restart_from_real_states_or_beginnings():
@@ -93,3 +95,43 @@ def test_the_dreamed_return_is_that_of_whole_episodes(length, expected):
 def test_a_known_reward_is_clipped_as_a_learned_one_is():
     rollout = dreamed(reward_fn=lambda before, action, after: 4 * after - 9, reward_clip=2.0)
     assert set(rollout.outcomes.rewards.ravel().tolist()) == {-2, -1, 2}
+
+
+def test_a_dream_begins_from_a_history_that_is_masked_as_in_training():
+    """Whether that is a row's own, or the unmasked one that SAC keeps for its policy."""
+    buffer = replay_of(CODECS, [episode(np.arange(5), np.full((4, 1), 20))]).buffer()
+    world = jax.device_put(Simulator(Counting(), buffer, frames=3, masked=True))
+    rows, table = jnp.arange(3), world.buffer.table
+    expected = [[np.nan, np.nan], [np.nan, 1], [1, 1]]
+    np.testing.assert_equal(
+        np.array(table.batch(rows, 3, masked=True).history.actions[..., 0]), expected
+    )
+    for history in (None, table.history(rows, 4)):
+        np.testing.assert_equal(np.array(world.at(rows, history).model.actions[..., 0]), expected)
+
+
+def test_a_rollout_and_a_forecast_both_write_in_what_is_given():
+    class Adding(WorldModel):
+        """Adds the second dimension to the first, and gets the second wrong."""
+
+        def loss(self, batch, keys):
+            raise NotImplementedError
+
+        def step(self, state, action, key):
+            seen = state.observation @ jnp.float32([[1, 0], [1, 0]])
+            return state.then(action, seen), Prediction(seen, seen[:, 0], seen[:, 0] < 0, {})
+
+    codecs = Codecs.of(spaces.Box(0, 99, (2,)), spaces.Discrete(2), given=[1])
+    buffer = replay_of(codecs, [episode([[0, 1], [0, 2], [0, 4], [0, 8]])]).buffer()
+    world = jax.device_put(Simulator(Adding(), buffer, layout=codecs.observation.layout))
+    policy, rows = (
+        MLPPolicy(4, 1).create(codecs.layouts, np.random.default_rng(0)),
+        jnp.zeros(1, int),
+    )
+    start, noise = ClosedLoop.at(world, policy, rows), Noise.none(policy.layout, 4, 1)
+    _, steps = rollout(policy, world.step, start, noise, jax.random.split(key_at(0), 4))
+    expected = [[1, 2], [3, 4], [7, 8], [15, 8]]  # Past the episode's end it stands still.
+    assert steps.predictions.observation[:, 0].tolist() == expected
+    real = world.buffer.table.batch(rows, 1, 4)
+    found = world.forecast(real.history, real.actions, real.observations, key_at(0), 2)
+    assert found.mean[0].tolist() == expected

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import gymnasium
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ import pytest
 from simple_rl.analysis.comparison import Score
 from simple_rl.analysis.diagnostics import dreams, forecasts, trend
 from simple_rl.analysis.evidence import Evidence
-from simple_rl.analysis.verdict import verdict
+from simple_rl.analysis.off_policy import Estimate
+from simple_rl.analysis.verdict import judge, measured, verdict
 from simple_rl.storage.directory import RunDirectory
 from tests.support import GENERAL, episodes, train_tiny
 
@@ -19,7 +22,7 @@ def steady(reward, length, terminated=False, cut=False):
 
 
 def said(evidence):
-    return " ".join(finding.text for finding in verdict(evidence, {}))
+    return " ".join(finding.text for finding in verdict(evidence, None))
 
 
 def history(dreamed, collected, cut=0):
@@ -87,7 +90,7 @@ def test_the_model_is_set_beside_nothing_changes(model, troubling):
     ],
 )
 def test_the_policy_beside_random_actions(evaluated, random, outcome):
-    finding = against_random(Evidence([], {}, whole(*evaluated), whole(*random)))
+    finding = measured(Evidence([], {}, whole(*evaluated), whole(*random)))
     assert (finding.outcome, finding.troubling) == (outcome, outcome != "better")
 
 
@@ -111,7 +114,7 @@ def test_a_motor_that_stops_tripping_has_not_got_worse():
         [], {"training": 900}, [Score(-20, 200, False, False)] * 5, tripping, collected
     )
     text = said(evidence)
-    assert against_random(evidence).outcome == "not shown"
+    assert measured(evidence).outcome == "not shown"
     assert "200 steps (0 of 5 terminated), and theirs 3 steps (8 of 8 terminated)" in text
     assert "-0.1 against -1, so the reward pays for ending early" in text
     assert "make the reward charge for it" in text
@@ -121,7 +124,7 @@ def test_a_motor_that_stops_tripping_has_not_got_worse():
 def test_taking_longer_to_reach_a_goal_is_worse():
     quick = [steady(-0.1, 30, terminated=True)] * 5
     slow = [Score(-0.1 * 200 + 1e-9, 200, False, False)] * 5
-    assert against_random(Evidence([], {}, slow, quick)).outcome == "worse"
+    assert measured(Evidence([], {}, slow, quick)).outcome == "worse"
 
 
 @pytest.mark.parametrize(
@@ -166,10 +169,12 @@ def test_the_reference_is_only_the_steps_that_were_random(tmp_path):
     train_tiny(tmp_path, *bindings, config=[GENERAL])
     rewards = episodes(tmp_path)[0].arrays["rewards"]  # 50 steps, of which epoch 0 took 20.
     evidence = Evidence.read(RunDirectory(tmp_path))
-    assert [(x.length, x.cut) for x in evidence.random] == [(20, True)]
+    assert [(x.length, x.cut) for x in evidence.reference] == [(20, True)]
     assert evidence.collected[2][0].total == pytest.approx(rewards.sum())
-    assert f"and they {rewards[:10].sum():.4g} over 1 episode" in summary.findings(tmp_path)[0].text
-    assert summary.outcome(tmp_path) == "not shown"
+    assert (
+        f"and they {rewards[:10].sum():.4g} over 1 episode" in judge(RunDirectory(tmp_path))[0].text
+    )
+    assert judge(RunDirectory(tmp_path), briefly=True)[0].outcome == "not shown"
 
 
 class Decline(gymnasium.Env):
@@ -190,10 +195,37 @@ class Decline(gymnasium.Env):
 def test_the_outcome_of_a_run(tmp_path, count, outcome):
     bindings = "SimPLe.model=None", "SimPLe.n_epochs=1", "Env.in_process=True"
     train_tiny(tmp_path, *bindings, f"Eval.episodes={count}", env=Decline)
-    assert summary.outcome(tmp_path) == summary.findings(tmp_path)[0].outcome == outcome
+    assert (
+        judge(RunDirectory(tmp_path), briefly=True)[0].outcome
+        == judge(RunDirectory(tmp_path))[0].outcome
+        == outcome
+    )
 
 
 def test_the_outcome_loads_no_model_and_the_findings_measure_it(finished_run, monkeypatch):
-    assert "if nothing changed" in summary.findings(finished_run)[2].text
-    monkeypatch.delattr(summary, "TrainedModel")
-    assert summary.outcome(finished_run)
+    assert "if nothing changed" in judge(RunDirectory(finished_run))[2].text
+    monkeypatch.delattr("simple_rl.analysis.evidence.TrainedModel")
+    assert judge(RunDirectory(finished_run), briefly=True)[0].outcome
+
+
+AHEAD = Estimate(-2, -1, -1.5, 0, {}, {})
+
+
+@pytest.mark.parametrize(
+    ("doubts", "has_policy", "estimate", "outcome"),
+    [
+        ([], True, AHEAD, "better"),
+        ([], True, AHEAD._replace(low=-2.1), "not shown"),
+        ([], True, AHEAD._replace(passed={"pressure": (0.2, 0)}), "not shown"),
+        ([], True, AHEAD._replace(outside={"vent": (0.6, 0, 1)}), "not shown"),
+        ([], True, None, "not shown"),
+        ([], True, Estimate(-2, -4, -5, -3, {}, {}), "worse"),
+        (["'vent' never moves"], True, AHEAD, "unsupported"),
+        (["'vent' never moves"], False, None, None),
+    ],
+)
+def test_the_outcome_for_a_log(monkeypatch, doubts, has_policy, estimate, outcome):
+    monkeypatch.setattr("simple_rl.analysis.verdict.doubts", lambda _: doubts)
+    checks = mock.Mock(validation=None, estimate=estimate)
+    evidence = Evidence([], {}, log={"with_env": False}, has_policy=has_policy)
+    assert verdict(evidence, checks)[0].outcome == outcome

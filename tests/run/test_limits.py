@@ -9,18 +9,15 @@ from hypothesis import strategies as st
 
 import simple_rl
 from simple_rl.analysis.trained_model import TrainedModel
-from simple_rl.data.batches import History
+from simple_rl.envs.stepping import play
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.limits import Limits
-from simple_rl.trainer.devices import key_at
 from tests import probes
-from tests.support import GENERAL, TINY, episode, episodes, replay_of, train_tiny
+from tests.support import GENERAL, TINY, episode, episodes, imagined, replay_of, train_tiny
 
 
 def dreamed(run):
-    world = TrainedModel(run)
-    dreamer = Dreamer.of(world.settings, world.codecs)
-    return jax.jit(dreamer.rollout)(world.arrays, 0, simple_rl.load_policy(run).network, key_at(0))
+    return jax.jit(imagined)(TrainedModel(run).simulator, simple_rl.load_policy(run).network)
 
 
 @given(st.floats(-1e4, 1e4), st.floats(1, 1e3), st.floats(0.01, 0.9), st.floats(-1, 1))
@@ -29,22 +26,31 @@ def test_no_rounding_takes_a_move_past_its_rate(low, span, share, start):
         spaces.Discrete(2), spaces.Box(np.float32(low), np.float32(low + span), (1,))
     )
     Limits({0: share * span}).mark(codecs)
-    acting, before = codecs.action, np.float32([start])
-    moves = [
-        abs(float(acting.decode(x)[0]) - float(acting.decode(before)[0]))
-        for x in acting.layout.window(before)
-    ]
+    acting, limits = codecs.action, codecs.action.filter()
+    before = acting.unflatten(limits(limits.decode(np.float32([start]))))["actions"]
+    after = [limits(limits.decode(np.float32([x])), np.float64(before)) for x in (-1, 1)]
+    moves = [abs(float(acting.unflatten(x)["actions"][0]) - float(before[0])) for x in after]
     assert min(share, 0.5) * span - 0.005 <= max(moves) <= share * span
 
 
-def test_pacing_on_paper():
+def test_a_rate_limited_choice_on_paper():
     codecs = Codecs.of(spaces.Discrete(2), spaces.Box(0, 20, (1,)))
     Limits({0: 2}).mark(codecs)
     layout = codecs.action.layout
-    history = History(None, np.float32([0.5, 0.9, *layout.blank]).reshape(3, 1, 1))
-    moved = paced(layout, np.full((3, 1), 0.5, "f"), history)
+    previous = np.float32([0.5, 0.9, *layout.blank]).reshape(3, 1)
+    moved = layout.filter.squash(np.full((3, 1), 0.5, "f"), previous)
     np.testing.assert_allclose(moved.ravel(), [0.6, 0.925, 0.5], atol=1e-5)
-    np.testing.assert_allclose(unpaced(layout, moved, history), 0.5, atol=1e-5)
+    np.testing.assert_allclose(layout.filter.unsquash(moved, previous), 0.5, atol=1e-5)
+
+
+def test_the_filter_stands_between_any_policy_and_the_env():
+    env = probes.Stopwatch()
+    codecs, proposals = Codecs.of(env.observation_space, env.action_space), iter([9, -9, -9, 0])
+    Limits({0: 0.25}).mark(codecs)
+    steps = play(env, codecs, lambda _: lambda _: np.float32([next(proposals)]), 0, 4, "")
+    assert [step.action["actions"].item() for step in steps] == pytest.approx(
+        [1, 0.75, 0.5, 0.25], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("config", [TINY, GENERAL], ids=["ppo", "sac"])
@@ -93,7 +99,7 @@ def test_the_cost_of_a_limit_on_paper():
     Limits(observations={0: (None, 0.9)}).mark(codecs)
     buffer = replay_of(codecs, [episode([[1.0], [-1], [1], [-1]], rewards=[2, 2, 2])]).buffer()
     assert buffer.table.rewards[:3].tolist() == [2, 2, 2]
-    np.testing.assert_allclose(buffer.fenced().table.rewards[:3], [2, 2 - 2 * 3.5, 2], atol=1e-5)
+    np.testing.assert_allclose(buffer.penalized().table.rewards[:3], [2, 2 - 2 * 3.5, 2], atol=1e-5)
 
 
 def test_a_limit_comes_before_the_reward(tmp_path):
@@ -113,7 +119,7 @@ def test_a_limit_comes_before_the_reward(tmp_path):
     [
         (["Limits.rate={0: 1}", "SimPLe.learner=@DQN()"], "DQN takes one Discrete action"),
         (["Limits.rate={0: 1}"], "Limits.rate: the action has no part 0"),
-        (["Limits.rate={0: -1}"], "must be a number above 0"),
+        (["Limits.rate={0: -1}"], "should be greater than 0"),
         (["Limits.observations={9: (0, 1)}"], "positions 0 to 3"),
         (["Limits.observations={0: (1, 0)}"], r"must be \(low, high\)"),
         (["Limits.observations={0: (0, 1)}", "Env.given=[0]"], "no action can move it"),

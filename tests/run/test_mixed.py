@@ -9,6 +9,7 @@ from PIL import Image
 import simple_rl
 from simple_rl.analysis.scoring import evaluate
 from simple_rl.analysis.trained_model import TrainedModel
+from simple_rl.analysis.validation import validate
 from simple_rl.envs.pool import PoolCache
 from simple_rl.report.dream import write_dream
 from simple_rl.run.opening import opened
@@ -52,7 +53,7 @@ def test_dreams_have_every_part(run, tmp_path):
 
     world = simple_rl.load_world(run)
     check_env(world, skip_render_check=True)
-    curves = error_by_horizon(TrainedModel(run))
+    curves = validate(TrainedModel(run)).curves
     assert [model.mean() < 0.7 * still.mean() for model, still in curves.values()] == [True, True]
     write_dream(run, tmp_path / "dream.png", episodes=1)
     assert Image.open(tmp_path / "dream.png").height > 2 * 160 + 4 * 100  # Films, then four plots.

@@ -1,5 +1,6 @@
 """What a policy, a learner or a source of steps may be, beyond the built-in ones."""
 
+import threading
 from dataclasses import dataclass
 
 import equinox as eqx
@@ -13,15 +14,26 @@ from gymnasium import spaces
 import simple_rl
 from simple_rl import extend
 from simple_rl.api import collect
+from simple_rl.config import parsing
+from simple_rl.data.episodes import EpisodeBatch
+from simple_rl.data.store import EpisodeId, EpisodeStore
+from simple_rl.models.simulator import Simulator
 from simple_rl.policies import acting
 from simple_rl.policies.architectures import MLPPolicy
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import Decision, Policy
+from simple_rl.run.dataset import Dataset
+from simple_rl.run.imagination import dreamed_return
+from simple_rl.run.mode import Epoch, Span
+from simple_rl.run.model_training import TrainModel
+from simple_rl.run.policy_training import TrainWithModel
+from simple_rl.run.settings import resolve
+from simple_rl.run.state import first_state
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.images import Images
 from simple_rl.spaces.layouts import Layout
 from tests import probes
-from tests.support import episode, replay_of, rows, train_tiny
+from tests.support import GENERAL, episode, replay_of, rows, train_tiny
 
 
 class Summing(Policy):
@@ -68,11 +80,13 @@ def test_a_tree_of_parts_and_a_carry_pass_through_dreams_and_real_steps():
     assert [choose(seen).item() for _ in range(3)] == [3, 6, 9]
 
     arrays = {name: np.stack([x] * 3) for name, x in parts.items()}
-    recorded = Episode(arrays | {"actions": np.zeros((2, 1)), "rewards": np.zeros(2)}, False, True)
+    recorded = EpisodeBatch.one(
+        arrays | {"actions": np.zeros((2, 1)), "rewards": np.zeros(2)}, False, True
+    )
     replay = replay_of(codecs, [recorded])
     assert replay.statistics().observations.mean.tolist() == [1]
-    learned = jax.device_put(Learned(PaysTheAction(), replay.buffer()))
-    assert whole_episodes(World(2), Sampling(), 2, learned, policy, 0, 3) == 3 + 6 + 9
+    simulator = jax.device_put(Simulator(PaysTheAction(), replay.buffer(), frames=2))
+    assert dreamed_return(Sampling(), 2, simulator, policy, 0, 3) == 3 + 6 + 9
 
 
 def test_acting_sees_the_histories_that_training_does():
@@ -131,3 +145,34 @@ def test_a_run_opens_from_the_spaces_of_its_episodes(tmp_path, monkeypatch):
     assert simple_rl.load_policy(tmp_path / "run")(np.zeros(4)) in (0, 1)
     with pytest.raises(simple_rl.UsageError, match="no env is named"):
         train_tiny(tmp_path / "other", *offline, "SimPLe.initial_episodes='log.npz'")
+
+
+def test_another_schedule_needs_only_the_store_and_the_learners_modes(tmp_path):
+    """Here a thread appends while the learner trains on the prefix that it has read."""
+    settings = resolve(parsing.read([GENERAL], ["Env.kwargs={}"])).settings
+    codecs, store = (
+        Codecs.of(spaces.Box(-9, 9, (3,)), spaces.Box(-2, 2, (1,))),
+        EpisodeStore(tmp_path),
+    )
+    generator = np.random.default_rng(0)
+    episodes = [episode(generator.random((21, 3)), generator.random((20, 1))) for _ in range(2)]
+    store.add(EpisodeId(0, 0, 0), episodes[0])
+
+    def learned(meanwhile):
+        data, state = (
+            Dataset(settings, codecs, store, 20, to_collect=20),
+            first_state(settings, codecs),
+        )
+        data.read(last_epoch=0)
+        for mode in (TrainModel(data), TrainWithModel(data)):
+            work = mode.work(state, Span(Epoch(0, 0, 20), 0, 0, 2, {}))
+            meanwhile(data)
+            *_, (state, _, _) = work
+        return jax.tree.leaves(jax.device_get(state))
+
+    def append(data):
+        thread = threading.Thread(target=data.replay.extend, args=([episodes[1]],))
+        thread.start()
+        thread.join()
+
+    np.testing.assert_equal(learned(lambda _: None), learned(append))

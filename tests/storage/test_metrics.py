@@ -1,15 +1,18 @@
+from contextlib import closing
+
 import numpy as np
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from simple_rl.storage.metrics import histograms
+from simple_rl.storage.metrics import Board, by_real_steps, histograms
 
 
 def test_the_event_file_is_what_tensorboardx_would_write(tmp_path):
     row = {"mode": "policy", "real_steps": 3, "seconds": 0.25}
-    RunBoard(tmp_path / "tb", began=1.0).add_rows([row | {"stale": 1.0}])
-    RunBoard(tmp_path / "tb", began=2.25).add_rows([row])
+    for began, shown in [(1.0, row | {"stale": 1.0}), (2.25, row)]:
+        with closing(Board(tmp_path / "tb", by_real_steps(began))) as board:
+            board.add_rows([shown])
     point = Event(step=3, wall_time=2.5, summary=scalar("policy/seconds", 0.25))
     writer = RecordWriter(str(tmp_path / "expected"))
     for event in [Event(file_version="brain.Event:2"), point]:

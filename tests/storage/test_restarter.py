@@ -1,5 +1,3 @@
-import functools
-import json
 from contextlib import suppress
 
 import jax
@@ -64,7 +62,7 @@ def test_a_long_history_keeps_its_counts_in_a_small_record_and_two_checkpoints(t
     live(tmp_path, [event for n in range(1, 30) for event in [("a", 2 * n), ("b", 3 * n)]])
     assert Restarter("a", tmp_path, 60).steps_to_go == 2
     assert Restarter("b", tmp_path, 90).target_global_step == 148
-    assert len(json.loads((tmp_path / "restarter.json").read_text())["beginnings"]) <= 3
+    assert (tmp_path / "restarter.json").stat().st_size < 200
     assert Checkpoints(tmp_path).steps() == [145, 142]
 
 
@@ -105,7 +103,7 @@ def test_a_non_finite_weight_replaces_nothing(tmp_path):
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
     Checkpoints(tmp_path).save(1, {})
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "pack", functools.partial(archive.pack, version=99))
+        patch.setattr(archive, "VERSION", 99)
         Checkpoints(tmp_path).save(2, {})
     with pytest.raises(Error, match="format version 99"):
         Checkpoints(tmp_path).newest()
@@ -121,3 +119,12 @@ def test_every_type_and_a_key_come_back_from_a_checkpoint(tmp_path, dtype):
     restored = Checkpoints(tmp_path).restore((np.zeros_like(values), jax.random.key(0, impl="rbg")))
     assert (restored[0].dtype, restored[0].tobytes()) == (values.dtype, values.tobytes())
     assert restored[1] == key
+
+
+@pytest.mark.parametrize("content", [None, b"{"])
+def test_the_counts_outlive_the_restarters_own_file(tmp_path, content):
+    live(tmp_path, [("a", 3), ("b", 2, 4)])
+    file = tmp_path / "restarter.json"
+    file.write_bytes(content) if content else file.unlink()
+    live(tmp_path, [("b", 2), ("a", 4)])
+    assert Checkpoints(tmp_path).newest().local_steps == {"a": 4, "b": 2}

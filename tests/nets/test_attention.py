@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from simple_rl.data.batches import History
+from simple_rl.policies import attention
 from simple_rl.policies.attention import SIDE, Attention
 from simple_rl.policies.convolutional import ConvolutionalTorso
 from simple_rl.spaces.codec import Codecs
@@ -37,24 +38,26 @@ def cell(row, column):
 )
 def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands, weight):
     actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
-    focus = Attention.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
-    view = np.asarray(focus.view(cell(*other)[..., None], cell(*own)))[0]
+    module = Attention.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
+    view = np.asarray(module.view(cell(*other)[..., None], cell(*own)))[0]
     around, rows, columns = np.split(view, [SIDE**2, SIDE**2 + SHAPE[0]])
-    assert len(view) == focus.width
+    assert len(view) == module.width
     assert (np.argwhere(around.reshape(SIDE, SIDE).T) - SIDE // 2).tolist() == [list(bands)]
     assert (around.sum(), rows.argmax(), columns.argmax()) == pytest.approx((weight, *own))
 
 
 def test_the_view_is_from_the_likelier_place():
     actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
-    focus = Attention.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
-    view = focus.view(cell(0, 0)[..., None], 0.75 * cell(2, 3) + 0.25 * cell(5, 3))[0]
+    module = Attention.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
+    view = module.view(cell(0, 0)[..., None], 0.75 * cell(2, 3) + 0.25 * cell(5, 3))[0]
     assert view[SIDE**2 + np.array([2, 5])].tolist() == pytest.approx([0.9, 0.1])
 
 
 def test_the_eyes_read_the_changes_and_then_the_latest_frame():
     layouts = Codecs.of(spaces.Box(0, 1, (8, 8, 1), bool), spaces.Discrete(2), Images()).layouts
-    torso = ConvolutionalTorso.create(np.random.default_rng(0), layouts, 3, 1, (), 4, focused=True)
+    torso = ConvolutionalTorso.create(
+        np.random.default_rng(0), layouts, 3, 1, (), 4, attentive=True
+    )
     frames = np.zeros((1, 3, 8, 8, 1), np.uint8)
     frames[0, :, 0, :2, 0] = [[1, 1], [0, 1], [1, 1]]
     np.testing.assert_allclose(torso._grid(frames)[0, 0, :2], [[-1, 1, 0.5], [0, 0, 0.5]])
@@ -63,11 +66,11 @@ def test_the_eyes_read_the_changes_and_then_the_latest_frame():
 def test_the_surprise_is_the_cost_of_each_entry_and_none_where_no_action_came_before():
     space = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(2), spaces.Discrete(3)])
     actions = Codecs.of(spaces.Discrete(2), space).layouts.action
-    focus = Attention.create(np.random.default_rng(0), (1, 1), 1, 1, actions)
-    says = np.float32([0.5, *np.log([1, 3, 2, 2, 4])]) / HASTE
-    focus = eqx.tree_at(lambda x: x.teller.bias, focus, says)
+    module = Attention.create(np.random.default_rng(0), (1, 1), 1, 1, actions)
+    says = np.float32([0.5, *np.log([1, 3, 2, 2, 4])]) / attention.LOGIT_SCALE
+    module = eqx.tree_at(lambda x: x.inverse_model.bias, module, says)
     nothing, taken = np.zeros((2, 1, 1, 1), np.float32), np.stack([[-0.5, 1, 2], actions.blank])
-    nll = focus.nll(nothing, np.ones((2, 1, 1)), nothing, taken)
+    nll = module.nll(nothing, np.ones((2, 1, 1)), nothing, taken)
     assert nll == pytest.approx([1 - np.log(3 / 4) - np.log(4 / 8), 0.25], abs=1e-5)
 
 
@@ -85,8 +88,8 @@ def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(spa
     actions = moves[:, ours] + isinstance(space, spaces.Discrete)
     history = History(frames, np.float32(actions).reshape(count, 1, 1))
     layouts = Codecs.of(spaces.Box(0, 1, (*SHAPE, 3), bool), space, Images()).layouts
-    torso = ConvolutionalTorso.create(generator, layouts, 2, 1, ((8, 3, 1),), 4, focused=True)
-    task = Task(lambda x, batch, _: {"loss": x.studied(batch)[1]}, lambda batch, *_: batch)
+    torso = ConvolutionalTorso.create(generator, layouts, 2, 1, ((8, 3, 1),), 4, attentive=True)
+    task = Task(lambda x, batch, _: {"loss": x.with_loss(batch)[1]}, lambda batch, *_: batch)
 
     def step(state, chosen):
         batch = jax.tree.map(lambda x: jnp.asarray(x)[chosen], history)
@@ -96,8 +99,8 @@ def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(spa
     (trained, _), _ = jax.lax.scan(step, (torso, task.start(torso)), batches)
 
     def found(torso):
-        chances = torso.focus.chances(torso.background(frames[:, -1]))
-        return chances[np.arange(count), rows[:, ours], columns[:, ours]].mean()
+        weights = torso.attention.weights(torso.background(frames[:, -1]))
+        return weights[np.arange(count), rows[:, ours], columns[:, ours]].mean()
 
     assert found(torso) < 0.02
     assert found(trained) > 0.9

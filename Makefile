@@ -1,22 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Wheels only, so that nothing needs a toolchain. gym is pure Python, and has no wheel.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.txt \
-	--only-binary :all: --no-binary gym
+INSTALL := $(BIN)/uv pip install --quiet --python .venv --system-certs --compile-bytecode \
+	--constraint requirements.txt --only-binary :all: --no-binary gym --no-binary simple-rl-jax
 EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
-# The arithmetic, the formats and one tiny run. `make test` has the rest.
-QUICK_TESTS := tests/config tests/data tests/storage tests/process tests/networks tests/envs/test_codec.py \
-	tests/envs/test_making.py tests/logs/test_reading.py tests/learners/test_arithmetic.py \
-	tests/training/test_trainer.py tests/released/test_surface.py::test_nothing_public_has_gone_or_changed \
-	tests/pipeline/test_resume.py::test_an_extended_run_equals_one_that_asked_for_more
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 
-.PHONY: run install test check lint test-slurm test-ray soak scores suite suite-quick plants verdicts streams bench bench-quick pace overheads speed
+.PHONY: run install test test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
+	verdicts streams bench bench-quick pace overheads speed
 
 run: .venv/installed
 	$(BIN)/simple-rl train --config cartpole --set Eval.episodes=10
 
 .venv/installed: setup.cfg requirements.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.txt uv
 	$(INSTALL) --editable .
 	touch $@
 
@@ -27,14 +25,14 @@ run: .venv/installed
 install: .venv/with-dev
 	@for extra in $(EXTRAS); do \
 		$(MAKE) --silent .venv/with-$$extra 2> .venv/$$extra.log || \
-		echo "Skipping the extra $$extra and its tests: pip found no wheel (.venv/$$extra.log)"; \
+		echo "Skipping the extra $$extra and its tests: it has no wheel (.venv/$$extra.log)"; \
 	done
 
 test: install lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
+	$(PYTEST)
 
-check: install lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs $(QUICK_TESTS)
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

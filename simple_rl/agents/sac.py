@@ -46,7 +46,7 @@ TARGET_RATE = 0.04
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
 EXPLORATION_HALF_LIFE = 1000  # Real steps.
-# While nothing is known: of each real entry, and of the discrete ones as a share of the most.
+# Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
 EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.5, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
 # The policy is the actor's Polyak average, over this share of the iterations so far. The actor
@@ -89,8 +89,8 @@ class SAC(Algorithm):
         None  # None fits the episodes' length.
     )
     steps: Depth | None = None  # Of real rewards in a target. None fits the action space.
-    entropy: float = -0.3  # Wanted of each real entry. A uniform one has 0.69.
-    class_entropy: Share = 0.4  # Wanted of the discrete entries, as a share of the most.
+    entropy: float = -0.3  # Wanted of each continuous dimension. A uniform one has 0.69.
+    class_entropy: Share = 0.4  # Wanted of the discrete dimensions, as a share of the most.
     dreams: Size = 32
     horizon: Depth = 3
     rollout_epsilon: Share = 0.0  # The chance of random discrete actions in a dream's first step.
@@ -238,7 +238,7 @@ class SAC(Algorithm):
         return memory, {f"critic_{name}": value for name, value in report.items()}
 
     def _entropies(self, layout: Layout, exploration: Float[Array, ""]) -> tuple[Any, Any]:
-        """Those wanted of the real and of the discrete entries, and the size of a large miss."""
+        """Those wanted of the real and of the discrete dimensions, and the size of a large miss."""
         most = float(np.log(layout.classes).sum())
         each = self.entropy + exploration * max(EXPLORING_ENTROPY - self.entropy, 0)
         spread = self.class_entropy * most + exploration * most * max(

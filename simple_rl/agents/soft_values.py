@@ -60,7 +60,7 @@ class SoftValues:
     policy: SquashedActor
     critics: Critics
     scales: Scales
-    temperatures: Float[Array, " 2"]  # Of the real entries, and of the discrete ones.
+    temperatures: Float[Array, " 2"]  # Of the continuous dimensions, and of the discrete ones.
     wanted_entropies: Float[Array, " 2"]
 
     def act(self, history: History, key: PRNGKeyArray) -> Decision:

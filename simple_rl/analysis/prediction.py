@@ -92,17 +92,19 @@ class LoadedModel:
         still = jnp.full_like(last, jnp.nan) if self._world.simulator.masked else last
         known = jnp.broadcast_to(still[:, None], (*shape, codec.layout.size))
         for key, values in given.items():
-            entries = np.array(codec.entries([key]))
-            if not np.isin(entries, codec.layout.given).all():
+            dimensions = np.array(codec.dimensions([key]))
+            if not np.isin(dimensions, codec.layout.given).all():
                 raise ValueError(f"{key!r} is predicted, not given")
             array = jnp.asarray(values, jnp.float32)
             array = (
-                array if len(entries) > 1 or array.shape[-2:] == (shape[1], 1) else array[..., None]
+                array
+                if len(dimensions) > 1 or array.shape[-2:] == (shape[1], 1)
+                else array[..., None]
             )
-            array = jnp.broadcast_to(array, (*shape, len(entries))) - np.float32(
-                codec.offsets()[entries]
+            array = jnp.broadcast_to(array, (*shape, len(dimensions))) - np.float32(
+                codec.offsets()[dimensions]
             )
-            known = known.at[..., entries].set(array)
+            known = known.at[..., dimensions].set(array)
         return known
 
 

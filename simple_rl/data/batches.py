@@ -176,7 +176,7 @@ class ConstraintPenalty(NamedTuple):
 
     low: Float[Array, " size"]
     high: Float[Array, " size"]
-    inverse: Float[Array, " size"]  # Of each entry's standard deviation.
+    inverse: Float[Array, " size"]  # Of each dimension's standard deviation.
     weight: Float[Array, ""]
     rewards: Float[Array, " capacity"]  # The table's, less their cost.
     reward_range: Float[Array, " 2"]

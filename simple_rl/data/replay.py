@@ -133,7 +133,7 @@ class Replay:
         if self._bad_readings == "avoided":
             usable = is_step & ~np.roll(table.missing.any(1), -1) & ~table.missing.any(1)
         # A well-kept loop logs small errors, but a setpoint may go wherever the reading has been.
-        tracked = [entry for entry, *_ in self._codecs.observation.layout.tracks]
+        tracked = [dimension for dimension, *_ in self._codecs.observation.layout.tracks]
         varying = table.observations[: self.rows, tracked] if tracked else trained_on[:, None]
         spread = _floats((varying.std(0).sum() if len(varying) else 0) or scale)
         return Buffer(
@@ -169,8 +169,8 @@ class Replay:
         if not layout.limits:
             return None
         low, high = np.full((2, layout.size), [[-LARGEST], [LARGEST]])
-        for entry, *ends in layout.limits:
-            low[entry], high[entry] = ends
+        for dimension, *ends in layout.limits:
+            low[dimension], high[dimension] = ends
         deviation = vector_of(table.observations)[: max(self.rows, 1)].std(0, dtype=float)
         inverse = 1 / np.where(deviation > 0, deviation, 1)
         penalty = ConstraintPenalty(*map(_floats, (low, high, inverse, weight, 0, 0)))

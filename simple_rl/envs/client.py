@@ -28,7 +28,7 @@ class EnvClient:
         self._closing = threading.Lock()
         self._slowest_step = 0.0  # In seconds.
         self.steps = 0  # Every call of the env's `step`, whatever came of it.
-        self._foreseen: tuple[int, Any] | None = None
+        self._early_reset: tuple[int, Any] | None = None
         self.stands_at: object = None  # Whoever means to go on from here leaves a mark.
         self.abandoned_at = math.inf  # When its work was called off, as by another env's failure.
 
@@ -48,15 +48,15 @@ class EnvClient:
         """The user's files that define the env, once it has been described."""
         return list(self._description["code"])
 
-    def foresee(self, seed: int) -> Any:
+    def reset_early(self, seed: int) -> Any:
         """The next reset ahead of its time, so that a look at it costs the env nothing."""
-        self._foreseen = seed, self.reset(seed=seed)
-        return self._foreseen[1]
+        self._early_reset = seed, self.reset(seed=seed)
+        return self._early_reset[1]
 
     def reset(self, *, seed: int) -> Any:
-        foreseen, self._foreseen, self.stands_at = self._foreseen, None, None
-        if foreseen and foreseen[0] == seed:
-            return foreseen[1]
+        early, self._early_reset, self.stands_at = self._early_reset, None, None
+        if early and early[0] == seed:
+            return early[1]
         return self._ask(self._opened(), "reset", seed, self._settings.step_seconds)
 
     def step(self, action: Any) -> Any:
@@ -76,7 +76,7 @@ class EnvClient:
     def close(self) -> None:
         """Whichever thread calls it, it returns once the env is closed."""
         with self._closing, stop.shielding(self._settings.grace_seconds):
-            transport, self._transport, self._foreseen, self.stands_at = (
+            transport, self._transport, self._early_reset, self.stands_at = (
                 self._transport,
                 None,
                 None,

@@ -109,14 +109,14 @@ class EnvPool:
         while waiting and len(self.clients) > 1 and not on:
             yield from self._side_by_side(waiting)
         for job in waiting:
-            yield from self.persisting(job, on or self.clients[0])
+            yield from self.retrying(job, on or self.clients[0])
 
     def goal_reward(self, achieved: Any, desired: Any) -> Any:
         """The rewards and terminations of these pairs of goals, by the env's own rules."""
         [found] = self.run([lambda env: iter([env.goal_reward(achieved, desired)])])
         return found
 
-    def persisting(self, job: Job[Result], env: EnvClient) -> Iterator[Result]:
+    def retrying(self, job: Job[Result], env: EnvClient) -> Iterator[Result]:
         """The job, on an env that is made anew after each failure that may be retried."""
         failures, retries = 0, self.settings.retries
         while True:
@@ -140,7 +140,7 @@ class EnvPool:
         def work(env: EnvClient, job: Job[Result] | None) -> None:
             try:
                 while job:
-                    for result in self.persisting(job, env):
+                    for result in self.retrying(job, env):
                         results.put(result)
                         if env.abandoned_at < math.inf:
                             return

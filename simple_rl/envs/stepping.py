@@ -79,7 +79,7 @@ def play(
 def begun(env: Steppable, codecs: Codecs, seed: int, name: str) -> Arrays:
     """The first observation."""
     stop.check()
-    with blamed(f"{name}, at its reset"):
+    with located(f"{name}, at its reset"):
         value, info = env.reset(seed=seed)
     return _checked(codecs, value, 0, info, f"{name}, at its reset")[0]
 
@@ -112,7 +112,7 @@ def play_on(
 def stepped(env: Steppable, codecs: Codecs, observation: Arrays, action: Any, where: str) -> Step:
     stop.check()
     recorded = codecs.action.split(action)  # Before the env can change it in place.
-    with blamed(where):
+    with located(where):
         value, reward, terminated, truncated, info = env.step(action)
     following, reward = _checked(codecs, value, reward, info, where)
     return Step(observation, recorded, reward, following, bool(terminated), bool(truncated))
@@ -136,7 +136,7 @@ def _checked(
 
 
 @contextmanager
-def blamed(where: str) -> Iterator[None]:
+def located(where: str) -> Iterator[None]:
     try:
         yield
     except EnvError as error:

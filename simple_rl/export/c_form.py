@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simple_rl.export.description import Description, Entry
+from simple_rl.export.description import Description, Dimension
 from simple_rl.export.program import Node, Program
 from simple_rl.policies.range_check import NO_DATA
 from simple_rl.spaces.fields import LARGEST
@@ -154,10 +154,12 @@ def _header(description: Description, name: str, scratch: int) -> str:
     )
 
 
-def _comment(entry: Entry) -> str:
-    values = f"{entry.low:.12g} to {entry.high:.12g}" if entry.high < LARGEST else "any number"
-    rate = f", by at most {entry.rate:.12g} in a step" * math.isfinite(entry.rate)
-    return f" *   {_quoted(entry.name)}: {values}{rate}"
+def _comment(element: Dimension) -> str:
+    values = (
+        f"{element.low:.12g} to {element.high:.12g}" if element.high < LARGEST else "any number"
+    )
+    rate = f", by at most {element.rate:.12g} in a step" * math.isfinite(element.rate)
+    return f" *   {_quoted(element.name)}: {values}{rate}"
 
 
 def _initializer(values: Iterable[str]) -> str:
@@ -194,12 +196,12 @@ def _arithmetic(number: int, node: Node, at: Any) -> list[str]:
             f"    {at(number, f'i * {columns} + j')} += {left} * {right};",
         ]
     rows, width = node.details
-    entry, best = (at(first, f"i * {width} + {index}") for index in ("j", "best"))
+    element, best = (at(first, f"i * {width} + {index}") for index in ("j", "best"))
     if node.operation == "sum":
-        steps = [f"{result} = 0.0f;", f"{_loop('j', width)} {result} += {entry};"]
+        steps = [f"{result} = 0.0f;", f"{_loop('j', width)} {result} += {element};"]
     else:
         found = best if node.operation == "largest" else "(float)best"
-        search = f"{_loop('j', width)} best = {entry} > {best} ? j : best;" if width > 1 else ""
+        search = f"{_loop('j', width)} best = {element} > {best} ? j : best;" if width > 1 else ""
         steps = ["best = 0;", search, f"{result} = {found};"]
     return [f"{_loop('i', rows)} {{", *(f"    {step}" for step in steps), "}"]
 

@@ -20,14 +20,14 @@ from simple_rl.spaces.codec import Codec, ImageCodec
 from simple_rl.spaces.fields import LARGEST, Field, ImageField
 from simple_rl.spaces.layouts import FRAME, VECTOR
 
-# A state's first entry, where any other value counts as `STANDING`. The latest action follows it,
+# A state's first element, where any other value counts as `STANDING`. The latest action follows it,
 # and then the policy's carry.
 FRESH, UNDER_WAY, STANDING = 0.0, 1.0, 2.0
 
 Flat = Float[Array, " size"]
 
 
-class Entry(NamedTuple):
+class Dimension(NamedTuple):
     """Of an action, with its bounds; or of an observation, with the values that are accepted."""
 
     name: str
@@ -38,8 +38,8 @@ class Entry(NamedTuple):
 
 class Description(NamedTuple):
     program: Program  # From (observation, state) to (action, next state, refused).
-    observations: list[Entry]  # A whole image is one.
-    actions: list[Entry]
+    observations: list[Dimension]  # A whole image is one.
+    actions: list[Dimension]
     sizes: tuple[int, int, int]  # Of an observation, an action and a state.
     period: Period | None
     action_repeat: int
@@ -51,8 +51,8 @@ def describe(loaded: LoadedPolicy) -> Description:
     likeliest = Noise.none(policy.layout)
     observations, actions = (sum(x.size for x in _listed(codec)) for codec in loaded.codecs)
     limits = acting.filter(np.float32)
-    # The forms list an action's entries in the space's order, and the network in the codec's.
-    order = np.concatenate([_entries(acting, field) for field in _listed(acting)])
+    # The forms list an action's dimensions in the space's order, and the network in the codec's.
+    order = np.concatenate([_dimensions(acting, field) for field in _listed(acting)])
 
     def begun(observation: Observations, before: Array) -> Any:
         return policy.begin(History.first(observation, before, policy.frames))
@@ -93,9 +93,12 @@ def describe(loaded: LoadedPolicy) -> Description:
 
     sizes = observations, actions, int(ends[-1])
     program = translate(step, observations, sizes[2])
-    entries = _observation_entries(seeing, loaded.range_check), _action_entries(acting, limits)
+    dimensions = (
+        _observation_dimensions(seeing, loaded.range_check),
+        _action_dimensions(acting, limits),
+    )
     return Description(
-        program, *entries, sizes, loaded.period, loaded.action_repeat, loaded.verdict
+        program, *dimensions, sizes, loaded.period, loaded.action_repeat, loaded.verdict
     )
 
 
@@ -106,9 +109,9 @@ def _listed(codec: Codec) -> list[Field]:
     return [*listed, *([codec.beside] if codec.beside else [])]
 
 
-def _entries(codec: Codec, field: Field) -> NDArray[np.int64]:
+def _dimensions(codec: Codec, field: Field) -> NDArray[np.int64]:
     """Its places in the codec's flat array."""
-    return np.array(codec.layout.parts[codec.fields.index(field)].entries, int)
+    return np.array(codec.layout.parts[codec.fields.index(field)].dimensions, int)
 
 
 def _names(codec: Codec, field: Field) -> list[str]:
@@ -118,24 +121,24 @@ def _names(codec: Codec, field: Field) -> list[str]:
     return [name + (str(list(at)) if at else "") for at in np.ndindex(field.shape)]
 
 
-def _observation_entries(codec: Codec, check: RangeCheck) -> list[Entry]:
-    entries: list[Entry] = []
+def _observation_dimensions(codec: Codec, check: RangeCheck) -> list[Dimension]:
+    dimensions: list[Dimension] = []
     for field in _listed(codec):
         ends: Any = field.low, field.high
         if isinstance(field, ImageField):
             ends = -LARGEST, LARGEST
         elif not field.discrete:
-            ends = (end[_entries(codec, field)] for end in (check.low, check.high))
-        entries += map(Entry, _names(codec, field), *map(_decimals, ends))
-    return entries
+            ends = (end[_dimensions(codec, field)] for end in (check.low, check.high))
+        dimensions += map(Dimension, _names(codec, field), *map(_decimals, ends))
+    return dimensions
 
 
-def _action_entries(codec: Codec, limits: ActionFilter) -> list[Entry]:
-    entries: list[Entry] = []
+def _action_dimensions(codec: Codec, limits: ActionFilter) -> list[Dimension]:
+    dimensions: list[Dimension] = []
     for field in _listed(codec):
-        numbers = field.low, field.high, limits.rates[_entries(codec, field)]
-        entries += map(Entry, _names(codec, field), *map(_decimals, numbers))
-    return entries
+        numbers = field.low, field.high, limits.rates[_dimensions(codec, field)]
+        dimensions += map(Dimension, _names(codec, field), *map(_decimals, numbers))
+    return dimensions
 
 
 def _decimals(values: Any) -> list[float]:

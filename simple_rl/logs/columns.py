@@ -49,7 +49,7 @@ class Columns(NamedTuple):
         """From columns by their names to the codec's fields."""
         flat = np.stack([values[name] for name in getattr(self, codec.role)], axis=1)
         parts = zip(codec.fields, codec.layout.parts, strict=True)
-        return {x.name: flat[:, part.entries].reshape(len(flat), *x.shape) for x, part in parts}
+        return {x.name: flat[:, part.dimensions].reshape(len(flat), *x.shape) for x, part in parts}
 
     def episodes(self, batch: EpisodeBatch, codecs: Codecs) -> EpisodeBatch:
         """Only a continuous reading may be missing, and actions must lie within their space."""

@@ -78,11 +78,11 @@ class Bounds(Frozen):
 
 
 class NextObservation(NamedTuple):
-    """Of the normalised change in the real entries, and of the class of each discrete one."""
+    """Of the normalised change in each continuous dimension, and the class of each discrete one."""
 
     mean: Float[Array, "*batch reals"]
     log_deviation: Float[Array, "*batch reals"]
-    logits: Float[Array, "*batch entries classes"]
+    logits: Float[Array, "*batch dimensions classes"]
 
 
 class EnsembleModel(WorldModel):
@@ -147,11 +147,13 @@ class EnsembleModel(WorldModel):
             bounds=Bounds.around(seen, layout, self.settings.margin),
         )
 
-    def _mean(self, entries: Float[Array, "batch size"]) -> Float[Array, " batch"]:
-        """Over the entries that it predicts."""
+    def _mean(self, dimensions: Float[Array, "batch size"]) -> Float[Array, " batch"]:
+        """Over the dimensions that it predicts."""
         predicted = ~self.layouts.observation.is_given
         return (
-            entries.mean(-1) if predicted.all() else entries @ (predicted / max(predicted.sum(), 1))
+            dimensions.mean(-1)
+            if predicted.all()
+            else dimensions @ (predicted / max(predicted.sum(), 1))
         )
 
     def _inputs(
@@ -166,7 +168,7 @@ class EnsembleModel(WorldModel):
         span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
         log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1)
         return NextObservation(
-            mean, log_deviation, layers.by_entry(self.layouts.observation, logits)
+            mean, log_deviation, layers.by_dimension(self.layouts.observation, logits)
         )
 
     def _outcome(

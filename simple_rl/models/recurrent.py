@@ -142,7 +142,7 @@ class RecurrentModel(WorldModel):
         # Weighted by its own deviation (beta-NLL), so that distant steps count too.
         nll = optax.huber_loss(errors / deviation, delta=OUTLIER) + jnp.log(deviation)
         nll *= jax.lax.stop_gradient(deviation)
-        logits = layers.by_entry(layout, output[..., reals:])
+        logits = layers.by_dimension(layout, output[..., reals:])
         class_loss = -layers.log_likelihood(logits, following[..., reals:])
 
         near, first = slice(OUTCOME_STEPS), slice(OUTCOME_STEPS + 1)
@@ -190,7 +190,7 @@ class RecurrentModel(WorldModel):
 
         def observed(output: Array, linear: Reals) -> Flat:
             blend = fit.blend_weight * output[..., :reals] + (1 - fit.blend_weight) * linear
-            classes = layers.by_entry(layout, output[..., reals:]).argmax(-1)
+            classes = layers.by_dimension(layout, output[..., reals:]).argmax(-1)
             predicted = jnp.concatenate([self._restored(blend), classes], axis=-1)
             return jnp.where(layout.is_given, seen[0, :, 1:], predicted)
 
@@ -326,7 +326,7 @@ class RecurrentModel(WorldModel):
         own, output, added, change = advanced(state.own, 0)
         other, _, _, other_change = advanced(state.next_members, 1)
         classes = jax.random.categorical(
-            class_key, layers.by_entry(layout, output[:, layout.reals :])
+            class_key, layers.by_dimension(layout, output[:, layout.reals :])
         )
         share = self._blend_weights(count)
         reals = self._restored(
@@ -353,7 +353,7 @@ class RecurrentModel(WorldModel):
         )
 
     def _run(self, history: History, actions: Flat, following: Flat) -> tuple[Array, Array, Flat]:
-        """A free run, which reads only the given entries of `following`. All is [members, batch].
+        """A free run, which reads only what is given in `following`. All is [members, batch].
 
         Gives the hidden states and the observations, with those at the start and no NaN, and
         between them what the states output after each step.
@@ -399,7 +399,7 @@ class RecurrentModel(WorldModel):
             history.observations[:, :, -ENCODED_ROWS:], history.actions[:, :, 1 - ENCODED_ROWS :]
         )
         layout, seen = self.layouts.observation, history.observations
-        unread = np.isin(layers.feature_entries(layout), layout.setpoints)
+        unread = np.isin(layers.feature_dimensions(layout), layout.setpoints)
         features = layers.features(layout, seen, self.observations) * ~unread
         # The latest change too, on its own scale: between raw rows a velocity is hard to see.
         latest = seen[:, :, -2:, : layout.reals]
@@ -432,9 +432,11 @@ class RecurrentModel(WorldModel):
         )
 
     def _inputs(self, observation: Flat, action: Flat) -> Float[Array, "*batch inputs"]:
-        """What acts on the plant: the action, and the given entries."""
+        """What acts on the plant: the action, and the given dimensions."""
         layout = self.layouts.observation
-        read = np.isin(layers.feature_entries(layout), list({*layout.given} - {*layout.setpoints}))
+        read = np.isin(
+            layers.feature_dimensions(layout), list({*layout.given} - {*layout.setpoints})
+        )
         given = jnp.where(read, layers.features(layout, observation, self.observations), 0)
         return jnp.concatenate([self._action_features(action), given], axis=-1)
 

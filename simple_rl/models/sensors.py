@@ -22,7 +22,7 @@ Features = Float[Array, "batch width"]
 
 class SensorOutputs(NamedTuple):
     change: Float[Array, "batch reals"]  # Normalised.
-    logits: Float[Array, "batch entries classes"]
+    logits: Float[Array, "batch dimensions classes"]
 
 
 class Sensors(eqx.Module):
@@ -61,10 +61,10 @@ class Sensors(eqx.Module):
     def guess(self, summary: Features) -> SensorOutputs:
         layout = self.layouts.observation
         change, logits = jnp.split(self.head(self.body(summary)), [layout.reals], axis=-1)
-        return SensorOutputs(change, layers.by_entry(layout, logits))
+        return SensorOutputs(change, layers.by_dimension(layout, logits))
 
     def error(self, guess: SensorOutputs, last: Flat, truth: Flat) -> Float[Array, " batch"]:
-        """Summed over the entries that are not given, as that of a frame is over its pixels."""
+        """Summed over the dimensions that are not given, as that of a frame is over its pixels."""
         layout = self.layouts.observation
         missed = self.changes((truth - last)[:, : layout.reals]) - guess.change
         nll = -layers.log_likelihood(guess.logits, truth[:, layout.reals :])

@@ -84,7 +84,7 @@ class MLP(eqx.Module):
 
 
 class Normalizer(Frozen):
-    """An entry that never varied has a scale of zero: it reads as 0, and comes back as itself."""
+    """A dimension that never varied has a scale of 0: it reads as 0, and comes back as itself."""
 
     mean: Float[Array, " size"]
     scale: Float[Array, " size"]
@@ -103,7 +103,7 @@ class Normalizer(Frozen):
         return cls(parameter(summary.mean), parameter(scale), parameter(inverse))
 
     def following(self, summary: Summary) -> "Normalizer":
-        """As `of`, but an entry that still fits stays, so that what was learned on it holds."""
+        """As `of`, but a dimension that still fits stays, so that what was learned on it holds."""
         new = Normalizer.of(summary)
         alike = (self.scale < 1.5 * new.scale) & (new.scale < 1.5 * self.scale)
         fits = alike & (np.abs(new.mean - self.mean) < new.scale / 2)
@@ -130,19 +130,19 @@ def normalized_relu(x: Float[Array, "*batch width"]) -> Float[Array, "*batch wid
 def features(
     layout: Layout, flat: Float[Array, "*batch size"], normalizer: Normalizer | None = None
 ) -> Float[Array, "*batch features"]:
-    """Real entries, normalised, then a one-hot code for each discrete entry."""
+    """Continuous dimensions, normalised, then a one-hot code for each discrete dimension."""
     reals = flat[..., : layout.reals]
     if normalizer is not None:
         reals = jnp.clip(normalizer(reals), -20, 20)
     if not layout.classes:
         return reals
-    entry = feature_entries(layout)[layout.reals :]
+    dimension = feature_dimensions(layout)[layout.reals :]
     classes = np.concatenate([np.arange(count) for count in layout.classes])
-    return jnp.concatenate([reals, (flat[..., entry] == classes).astype(reals.dtype)], axis=-1)
+    return jnp.concatenate([reals, (flat[..., dimension] == classes).astype(reals.dtype)], axis=-1)
 
 
-def feature_entries(layout: Layout) -> NDArray[np.int64]:
-    """The entry that each of `features` comes from."""
+def feature_dimensions(layout: Layout) -> NDArray[np.int64]:
+    """The dimension that each of `features` comes from."""
     return np.repeat(np.arange(layout.size), [1] * layout.reals + list(layout.classes))
 
 
@@ -160,10 +160,10 @@ def history_width(layouts: Layouts, frames: int) -> int:
     return frames * layouts.observation.features + (frames - 1) * layouts.action.features
 
 
-def by_entry(
+def by_dimension(
     layout: Layout, logits: Float[Array, "*batch classes"]
-) -> Float[Array, "*batch entries most"]:
-    """A row of logits for each discrete entry, padded with classes that are never chosen."""
+) -> Float[Array, "*batch dimensions most"]:
+    """A row of logits for each discrete dimension, padded with classes that are never chosen."""
     counts = np.array(layout.classes, int)
     most = counts.max(initial=1)
     if (counts == most).all():

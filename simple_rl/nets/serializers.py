@@ -17,7 +17,7 @@ MAX_BINS = 2**22  # As fine as float32 can tell apart.
 
 @dataclass(frozen=True)
 class Serializer:
-    """A real entry becomes `precision` digits, most significant first. A class is one symbol."""
+    """A number becomes `precision` digits, most significant first. A class is one symbol."""
 
     layout: Layout
     vocabulary: int
@@ -27,13 +27,15 @@ class Serializer:
     def __post_init__(self) -> None:
         if max(self.layout.classes, default=0) > self.vocabulary:
             raise UsageError(
-                f"a vocabulary of {self.vocabulary} symbols cannot hold a discrete entry "
+                f"a vocabulary of {self.vocabulary} symbols cannot hold a discrete dimension "
                 f"of {max(self.layout.classes)} classes"
             )
         if self.vocabulary**self.precision > MAX_BINS:
             raise UsageError(f"vocabulary ** precision must be at most {MAX_BINS:,}")
         if self.max_range[0] >= self.max_range[1] or (self._span()[1] < 0).any():
-            raise UsageError(f"the range {self.max_range} leaves no room for an unbounded entry")
+            raise UsageError(
+                f"the range {self.max_range} leaves no room for an unbounded dimension"
+            )
 
     @property
     def significance(self) -> NDArray[np.int32]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from simple_rl.data.batches import History
 from simple_rl.data.statistics import Statistics
-from simple_rl.nets.layers import Linear, by_entry, parameter
+from simple_rl.nets.layers import Linear, by_dimension, parameter
 from simple_rl.policies.distributions import Actions, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
 from simple_rl.policies.values import BucketHead, ValueHead
@@ -60,7 +60,7 @@ class ActorCritic(Policy):
         features = self.actor(history)
         mean, logits = jnp.split(self.action_head(features), [self.layout.reals], axis=-1)
         logits = self.masked(logits, history)
-        actions = Actions(mean, self.log_deviation, by_entry(self.layout, logits))
+        actions = Actions(mean, self.log_deviation, by_dimension(self.layout, logits))
         return actions, features if self.critic is None else self.critic(history)
 
     def value(self, history: History) -> Float[Array, " batch"]:

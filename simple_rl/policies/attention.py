@@ -89,11 +89,11 @@ class Attention(eqx.Module):
         predicted = LOGIT_SCALE * jnp.moveaxis(self.inverse_model(grid), -1, 0)
         taken = layers.features(self.layout, action).T[..., None, None]
         cuts = np.cumsum([self.layout.reals, *self.layout.classes])[:-1]
-        (guess, reals), *entries = zip(
+        (guess, reals), *dimensions = zip(
             jnp.split(predicted, cuts), jnp.split(taken, cuts), strict=True
         )
         fits = -((guess - reals) ** 2).sum(0)
-        for logits, chosen in entries:  # Before an episode's first action, none is chosen.
+        for logits, chosen in dimensions:  # Before an episode's first action, none is chosen.
             fits += (chosen * logits).sum(0) - chosen.sum(0) * jax.nn.logsumexp(logits, 0)
         motion = jnp.abs(change).sum(-1) + 1e-3
         motion /= motion.sum((1, 2), keepdims=True)

@@ -125,13 +125,20 @@ class ControllerNetwork(Policy):
     ) -> tuple[Float[Array, "batch size"], Float[Array, "batch tracks"]]:
         """With each setpoint inside its reading's limits; and the errors, in deviations."""
         layout, scale = self.layouts.observation, self.observations
-        limits, errors = {entry: ends for entry, *ends in layout.limits}, [observation[:, :0]]
-        for track, (entry, target, number) in enumerate(layout.tracks):
+        limits, errors = (
+            {dimension: ends for dimension, *ends in layout.limits},
+            [observation[:, :0]],
+        )
+        for track, (dimension, target, number) in enumerate(layout.tracks):
             wanted = number if target is None else observation[:, target : target + 1]
-            if entry in limits:
-                margin = jnp.abs(self.margins[track]) * scale.scale[entry]
-                wanted = jnp.clip(wanted, limits[entry][0] + margin, limits[entry][1] - margin)
+            if dimension in limits:
+                margin = jnp.abs(self.margins[track]) * scale.scale[dimension]
+                wanted = jnp.clip(
+                    wanted, limits[dimension][0] + margin, limits[dimension][1] - margin
+                )
             if target in layout.setpoints:
                 observation = jnp.where(np.arange(layout.size) == target, wanted, observation)
-            errors.append((wanted - observation[:, entry : entry + 1]) * scale.inverse[entry])
+            errors.append(
+                (wanted - observation[:, dimension : dimension + 1]) * scale.inverse[dimension]
+            )
         return observation, jnp.concatenate(errors, axis=-1)

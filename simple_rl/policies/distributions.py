@@ -1,4 +1,4 @@
-"""The distribution of a flat action: Gaussian for its real entries, categorical for the rest."""
+"""The distribution of a flat action: Gaussian where it is continuous, and else categorical."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Noise(NamedTuple):
     """All the chance in an action. It is drawn apart, so that acting needs no JAX key."""
 
     normal: Float[Array, "*batch reals"]
-    gumbel: Float[Array, "*batch entries classes"]
+    gumbel: Float[Array, "*batch dimensions classes"]
     instead: Float[Array, "*batch action"] | None = None  # An action that overrules the policy's.
 
     @classmethod
@@ -71,10 +71,10 @@ def _drawn(
 class Actions(NamedTuple):
     mean: Float[Array, "*batch reals"]
     log_deviation: Float[Array, " reals"]
-    logits: Float[Array, "*batch entries classes"]
+    logits: Float[Array, "*batch dimensions classes"]
 
     def given(self, noise: Noise) -> Float[Array, "*batch action"]:
-        """Real entries may fall outside [-1, 1]: see `clip`."""
+        """Continuous dimensions may fall outside [-1, 1]: see `clip`."""
         reals = self.mean + jnp.exp(self.log_deviation) * noise.normal
         classes = jnp.argmax(self.logits + noise.gumbel, axis=-1)
         return jnp.concatenate([reals, classes.astype(reals.dtype)], axis=-1)

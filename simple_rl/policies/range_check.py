@@ -28,7 +28,7 @@ class ObservationRefused(ValueError):
 
 
 class DataRange(NamedTuple):
-    """The least and the greatest value of each real entry of the observation, in training."""
+    """The range that each continuous dimension of the observation had in training."""
 
     low: Reals
     high: Reals

@@ -67,8 +67,8 @@ class SoftDetails(NamedTuple):
     """The details of its decision."""
 
     inputs: Float[Array, "batch inputs"]  # The normalised history, which the critics read too.
-    probabilities: Float[Array, "batch classes"]  # Of each class of each discrete entry.
-    # Of the real entries, as estimated by the action drawn, and of the discrete ones.
+    probabilities: Float[Array, "batch classes"]  # Of each class of each discrete dimension.
+    # Of the continuous dimensions, as estimated by the action drawn, and of the discrete ones.
     entropies: Float[Array, "batch 2"]
     history: History
 
@@ -121,7 +121,7 @@ class SquashedActor(Policy):
         )  # Of tanh.
         nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
-        logits = layers.by_entry(self.layout, self.masked(flat, history))
+        logits = layers.by_dimension(self.layout, self.masked(flat, history))
         logs, allowed = jax.nn.log_softmax(logits), logits > -1e20
         floor = self.epsilon / max(len(self.layout.classes), 1) / allowed.sum(-1, keepdims=True)
         drawn_by = jnp.where(allowed, jnp.log(jnp.exp(logs) + floor + 1e-30), logits)

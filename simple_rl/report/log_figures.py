@@ -19,9 +19,9 @@ def held_out(runs: Validation, measured: dict[str, int]) -> Figure:
     figure = Figure(figsize=(10, 0.8 + 2.1 * len(names)))
     grid = figure.subplots(len(names), count + 1, squeeze=False)
     for name, axes in zip(names, grid, strict=True):
-        entry = measured[name]
+        dimension = measured[name]
         for number, axis in enumerate(axes[:-1]):
-            curves = [x[number, :, entry] for x in (runs.real, runs.mean, runs.margin)]
+            curves = [x[number, :, dimension] for x in (runs.real, runs.mean, runs.margin)]
             rows = np.flatnonzero(np.isfinite(curves[0])).max(initial=0) + 1
             plots.free_run(axis, np.arange(1, rows + 1), *(x[:rows] for x in curves))
         for guesses, style, color, label in [
@@ -30,7 +30,7 @@ def held_out(runs: Validation, measured: dict[str, int]) -> Figure:
             (runs.unchanged, ":", plots.BASELINE, "nothing changes"),
         ]:
             if guesses is not None:
-                errors = runs.by_horizon(guesses)[:, entry]
+                errors = runs.by_horizon(guesses)[:, dimension]
                 axes[-1].plot(np.arange(len(errors)) + 1, errors, style, color=color, label=label)
         axes[0].set_ylabel(name)
         axes[-1].set_ylim(0, None)
@@ -51,10 +51,10 @@ def responses(checks: ModelChecks) -> tuple[Figure, list[tuple[str, ...]]]:
     figure = Figure(figsize=(10, 0.5 + 2 * len(names)))
     grid: Any = figure.subplots(len(names), len(actions), squeeze=False)
     table = []
-    for column, entry in np.ndindex(len(actions), len(names)):
+    for column, dimension in np.ndindex(len(actions), len(names)):
         members, axis = (
-            checks.responses[column, ..., checks.measured[names[entry]]],
-            grid[entry, column],
+            checks.responses[column, ..., checks.measured[names[dimension]]],
+            grid[dimension, column],
         )
         lag = FOPDT.fitted(members.mean(0))
         steps = min(int(lag.dead_time + 6 * lag.time_constant) + 10, members.shape[1])
@@ -63,11 +63,11 @@ def responses(checks: ModelChecks) -> tuple[Figure, list[tuple[str, ...]]]:
         axis.plot(time, shown.mean(0), color=plots.DREAMED)
         grid[0, column].set_title(f"After a step of 1 in {actions[column]}")
         grid[-1, column].set_xlabel(unit)
-        grid[entry, 0].set_ylabel(names[entry])
+        grid[dimension, 0].set_ylabel(names[dimension])
         cells = [f"{lag.gain:.3g}", *(f"{period * rows:.3g} {unit}" for rows in lag[1:])]
         if not lag.settles:
             cells[::2] = f"{lag.gain / lag.time_constant:.3g} in each row", "it does not settle"
         table.append(
-            (actions[column], names[entry], *(cells if members.any() else ["unknown"] * 3))
+            (actions[column], names[dimension], *(cells if members.any() else ["unknown"] * 3))
         )
     return figure, table

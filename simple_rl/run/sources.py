@@ -15,7 +15,7 @@ from simple_rl.data.split import HeldOut
 from simple_rl.data.store import INITIAL, EpisodeId
 from simple_rl.envs.client import EnvClient
 from simple_rl.envs.pool import EnvPool, PoolCache
-from simple_rl.envs.stepping import blamed
+from simple_rl.envs.stepping import located
 from simple_rl.logs import sequences
 from simple_rl.logs.columns import Columns
 from simple_rl.run import collector
@@ -174,8 +174,8 @@ def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: EnvPool | None) -> 
         return source.begun and bool(stored_codecs(source).observation.beside)
 
     def first_info(env: EnvClient) -> Iterator[dict[str, Any]]:
-        with blamed(f"{FIRST}, at its reset"):
-            yield env.foresee(collector.seed_at(settings.seed, FIRST))[1]
+        with located(f"{FIRST}, at its reset"):
+            yield env.reset_early(collector.seed_at(settings.seed, FIRST))[1]
 
     [info] = envs.run([first_info])
     named = any(part.name == f"observations/{MASK}" for part in codecs.layouts.observation.parts)
@@ -187,5 +187,5 @@ def _has_mask_beside(settings: SimPLe, codecs: Codecs, envs: EnvPool | None) -> 
             "images, or take the mask out of the env"
         )
     if named or len(flat_mask(info[MASK])) != classes:
-        raise UsageError(f"the env's {MASK} must have {classes} entries, one for each class")
+        raise UsageError(f"the env's {MASK} must have {classes} entries, one for each action")
     return True

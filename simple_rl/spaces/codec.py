@@ -57,7 +57,7 @@ class Codec:
             for field, end in zip(self.flat_fields, ends, strict=True)
         }
         parts = tuple(Part(x.name, range(at.start, at.stop)) for x, at in self._places.values())
-        self.layout = Layout(*_entries(self.flat_fields, scaled=role == "actions"), parts=parts)
+        self.layout = Layout(*_dimensions(self.flat_fields, scaled=role == "actions"), parts=parts)
 
     def split(self, value: Any, leading: tuple[int, ...] = (), mask: Any = None) -> Arrays:
         """Checked copies of a value's fields, by name."""
@@ -112,13 +112,15 @@ class Codec:
             x.name: flat[at].reshape(x.shape).astype(x.dtype) for x, at in self._places.values()
         }
 
-    def entries(self, keys: Iterable[str | int]) -> tuple[int, ...]:
+    def dimensions(self, keys: Iterable[str | int]) -> tuple[int, ...]:
         """Of the flat array: for keys of a Dict, with '/' between levels, or positions in a Box."""
         flat_box = isinstance(self.space, gym_spaces.Box) and not self.layout.frame
         size = self.fields[0].size
         found: set[int] = set()
         for key in keys:
-            named = {x.name.partition("/")[2]: x.entries for x in self.layout.parts if x.entries}
+            named = {
+                x.name.partition("/")[2]: x.dimensions for x in self.layout.parts if x.dimensions
+            }
             chosen = [n for x, at in named.items() for n in at if f"{x}/".startswith(f"{key}/")]
             chosen = list(named.get(str(key), chosen))
             if flat_box and isinstance(key, int) and -size <= key < size:
@@ -139,7 +141,7 @@ class Codec:
         return np.concatenate([np.ravel(field.offset) for field in self.flat_fields])
 
     def labels(self) -> list[str]:
-        """A name for each entry of the flat array."""
+        """A name for each dimension of the flat array."""
         return [
             field.name + (str(list(index)) if index else "")
             for field in self.flat_fields
@@ -221,8 +223,10 @@ class Codecs(NamedTuple):
             if images
             else Codec(observations, "observations", marks)
         )
-        codec.layout = dataclasses.replace(codec.layout, given=codec.entries(given))
-        mask = next((x.entries for x in codec.layout.parts if x.name == f"observations/{MASK}"), ())
+        codec.layout = dataclasses.replace(codec.layout, given=codec.dimensions(given))
+        mask = next(
+            (x.dimensions for x in codec.layout.parts if x.name == f"observations/{MASK}"), ()
+        )
         if len(mask) == sum(acting.layout.classes):
             acting.layout = dataclasses.replace(acting.layout, mask=tuple(mask))
         return cls(codec, acting)
@@ -278,10 +282,10 @@ def _features(space: structure.Space) -> int:
     return int((high - low + 1).sum())
 
 
-def _entries(
+def _dimensions(
     fields: list[Field], scaled: bool
 ) -> tuple[tuple[float, ...], tuple[float, ...], tuple[int, ...]]:
-    """The bounds of the real entries, and the classes of the discrete ones."""
+    """The bounds of the continuous dimensions, and the classes of the discrete ones."""
     low: list[float] = []
     high: list[float] = []
     classes: list[int] = []

@@ -16,7 +16,7 @@ LARGEST = 1e30  # Leaves room to add and subtract in float32. A bound past this 
 
 
 class Field:
-    """One leaf of a space. A flat entry is `(value - offset) / scale`."""
+    """One leaf of a space. A flat dimension is `(value - offset) / scale`."""
 
     def __init__(self, role: str, path: structure.Path, space: structure.Space) -> None:
         self.path, self.space = path, space
@@ -113,7 +113,7 @@ class MaskField(Field):
 
 
 def flat_mask(value: Any) -> NDArray[Any]:
-    """One for each discrete entry, as Gymnasium has them, is joined into one."""
+    """One for each discrete dimension, as Gymnasium has them, is joined into one."""
     parts = value if isinstance(value, list | tuple) and len(value) else [value]
     return np.concatenate([np.ravel(part) for part in parts])
 

@@ -17,10 +17,10 @@ FRAME, VECTOR = "frame", "vector"
 
 
 class Part(NamedTuple):
-    """A leaf of the env's space: these entries of the flat array, or else a frame."""
+    """A leaf of the env's space: these dimensions of the flat array, or else a frame."""
 
     name: str
-    entries: range = range(0)
+    dimensions: range = range(0)
     frame: FrameShape | None = None
 
 
@@ -38,13 +38,13 @@ class Layout:
     classes: tuple[int, ...] = ()
     frame: FrameShape | None = None
     parts: tuple[Part, ...] = ()
-    given: tuple[int, ...] = ()  # The entries that actions do not move.
+    given: tuple[int, ...] = ()  # The dimensions that actions do not move.
     setpoints: tuple[int, ...] = ()  # Those of them that move nothing themselves.
-    limits: tuple[tuple[int, float, float], ...] = ()  # An entry, and where it is to stay.
-    # An entry, and what it is to follow: another entry, or where that is None, a number.
+    limits: tuple[tuple[int, float, float], ...] = ()  # A dimension, and where it is to stay.
+    # A dimension, and what it is to follow: another dimension, or where that is None, a number.
     tracks: tuple[tuple[int, int | None, float], ...] = ()
-    # Of actions: the most that each real entry may move in a step, if any is limited; and the
-    # entries of the observation that say which classes are allowed.
+    # Of actions: the most that each continuous dimension may move in a step, if any is limited; and
+    # the dimensions of the observation that say which classes are allowed.
     rates: tuple[float, ...] = ()
     mask: tuple[int, ...] = ()
 
@@ -93,9 +93,13 @@ class Layout:
 
     @property
     def readings(self) -> NDArray[np.int64]:
-        """For a setpoint, the entry that follows it, and for any other entry, itself."""
-        followers = {target: entry for entry, target, _ in self.tracks if target in self.setpoints}
-        return np.array([followers.get(entry, entry) for entry in range(self.size)], int)
+        """For a setpoint, the dimension that follows it, and for any other dimension, itself."""
+        followers = {
+            target: dimension for dimension, target, _ in self.tracks if target in self.setpoints
+        }
+        return np.array(
+            [followers.get(dimension, dimension) for dimension in range(self.size)], int
+        )
 
     @property
     def blank(self) -> NDArray[np.float32]:

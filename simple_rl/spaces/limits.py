@@ -30,17 +30,17 @@ class Limits:
         """Puts them into the layouts, from where policies and learners read them."""
         seeing, acting = codecs
         limits = [
-            (entry, *_ends(bounds))
+            (dimension, *_ends(bounds))
             for key, bounds in self.observations.items()
-            for entry in _reals(seeing, key, "observations")
+            for dimension in _reals(seeing, key, "observations")
         ]
-        if given := {entry for entry, *_ in limits} & {*seeing.layout.given}:
+        if given := {dimension for dimension, *_ in limits} & {*seeing.layout.given}:
             name = seeing.labels()[min(given)]
             raise UsageError(f"Limits.observations: {name} is given, so no action can move it")
         rates = [FREE] * acting.layout.reals * bool(self.rate)
         for key, rate in self.rate.items():
-            for entry in _reals(acting, key, "rate"):
-                rates[entry] = min(_scaled(acting, entry, rate), rates[entry])
+            for dimension in _reals(acting, key, "rate"):
+                rates[dimension] = min(_scaled(acting, dimension, rate), rates[dimension])
         seeing.layout = dataclasses.replace(seeing.layout, limits=tuple(limits))
         acting.layout = dataclasses.replace(acting.layout, rates=tuple(rates))
 
@@ -52,17 +52,19 @@ def _ends(bounds: tuple[float | None, float | None]) -> tuple[float, float]:
 
 def _reals(codec: Codec, key: Any, setting: str) -> tuple[int, ...]:
     try:
-        entries = codec.entries([key])
+        dimensions = codec.dimensions([key])
     except UsageError as error:
         raise UsageError(f"Limits.{setting}: {error}") from error
-    if max(entries) >= codec.layout.reals:
+    if max(dimensions) >= codec.layout.reals:
         raise UsageError(f"Limits.{setting}: {key!r} is discrete, and only a Box can be limited")
-    return entries
+    return dimensions
 
 
-def _scaled(codec: Codec, entry: int, rate: float) -> float:
-    part, index = [(x, at) for x in codec.fields for at in np.ndindex(x.shape)][entry]
+def _scaled(codec: Codec, dimension: int, rate: float) -> float:
+    part, index = [(x, at) for x in codec.fields for at in np.ndindex(x.shape)][dimension]
     allowed, scale = math.floor(rate) if part.whole else rate, float(part.scale[index])
     if allowed <= 4 * part.spacing[index]:
-        raise UsageError(f"Limits.rate: {codec.labels()[entry]} cannot move as little as {rate}")
+        raise UsageError(
+            f"Limits.rate: {codec.labels()[dimension]} cannot move as little as {rate}"
+        )
     return allowed / scale if scale else FREE

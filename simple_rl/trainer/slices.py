@@ -99,7 +99,7 @@ def _loop(
 
 
 def add_up(totals: dict[str, float], reports: Reports) -> dict[str, float]:
-    """Iteration by step, so that the rounding does not depend on the slices. It counts the "steps" too."""
+    """Step by step, so that rounding does not depend on the slices. It counts the "steps" too."""
     for name, values in reports.items():
         totals = totals | {name: float(np.cumsum([totals.get(name, 0.0), *values.tolist()])[-1])}
     return totals | {"steps": totals.get("steps", 0) + len(values)} if reports else totals

@@ -9,7 +9,7 @@ from simple_rl.agents import returns
 from simple_rl.agents.ppo import clipped_loss
 from simple_rl.data.batches import History
 from simple_rl.data.statistics import Statistics, Summary
-from simple_rl.nets.layers import Linear, by_entry
+from simple_rl.nets.layers import Linear, by_dimension
 from simple_rl.policies.architectures import MLPPolicy
 from simple_rl.policies.distributions import Actions, Sampling
 from simple_rl.policies.values import BucketHead, ValueHead
@@ -62,7 +62,7 @@ MIXED = Layout((-1, -1), (1, 1), (2, 3))
 
 def mixed_actions(batch=()):
     mean, logits = (np.broadcast_to(x, (*batch, len(x))) for x in (np.float32([0.2, -0.9]), LOGITS))
-    return Actions(mean, np.log(np.float32([0.5, 2])), by_entry(MIXED, logits))
+    return Actions(mean, np.log(np.float32([0.5, 2])), by_dimension(MIXED, logits))
 
 
 def test_log_probability_and_entropy_agree_with_scipy():

@@ -74,7 +74,7 @@ def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
     choose = behavior(leaning, Sampling(), longest_hold=2)(seed=0)
     strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(8000)], (80, 100)).mean(1)
     assert 22 <= (strays == 0).sum() <= 42
-    # The odds are 1 to 11, and their root at twice the temperature, which two stretches in three have.
+    # The odds are 1 to 11, and their root at the doubled temperature of two stretches in three.
     expected = (1 / 12 + 2 / (1 + np.sqrt(11))) / 3
     assert strays[strays > 0].mean() == pytest.approx(expected, abs=0.03)
 

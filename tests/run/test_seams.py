@@ -66,7 +66,7 @@ class PaysTheAction(extend.WorldModel):
 def test_a_tree_of_parts_and_a_carry_pass_through_dreams_and_real_steps():
     space = spaces.Dict(eye=spaces.Box(0, 255, (8, 8), np.uint8), arm=spaces.Box(-9, 9, (1,)))
     codecs = Codecs.of(space, spaces.Box(-1, 1, (1,)), Images())
-    assert [(x.name, x.entries) for x in codecs.layouts.observation.parts] == [
+    assert [(x.name, x.dimensions) for x in codecs.layouts.observation.parts] == [
         ("observations/arm", range(1)),
         ("observations/eye", range(0)),
     ]

@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python .venv --system-certs --compile
 EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 
-.PHONY: run install test test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
+.PHONY: run install test check test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
 	verdicts streams bench bench-quick pace overheads speed
 
 run: .venv/installed
@@ -30,6 +30,9 @@ install: .venv/with-dev
 
 test: install lint
 	$(PYTEST)
+
+check: install lint
+	$(PYTEST) $(addprefix tests/,agents/test_arithmetic.py config core data logs/test_reading.py nets storage trainer)
 
 test-slow: install
 	$(PYTEST) -m slow

@@ -60,7 +60,7 @@ def program() -> None:
 @seed_option
 @click.option("--steps", type=COUNT, help="The budget of real steps. A larger one extends the run.")
 @click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
-@click.option("--ray", metavar="ADDRESS", help="Job the envs on the Ray cluster at HOST:PORT.")
+@click.option("--ray", metavar="ADDRESS", help="Run the envs on the Ray cluster at HOST:PORT.")
 @click.option("--accept-changes", is_flag=True, help="Resume under changed settings.")
 def train(**options: Any) -> None:
     """Train a policy. The same command again resumes."""
@@ -151,7 +151,7 @@ def dream(**options: Any) -> None:
 )
 @json_option
 def simulate(as_json: bool, **options: Any) -> None:
-    """Job a log's model free on the actions of a log."""
+    """Run a log's model free on the actions of a log."""
     from simple_rl.report import simulation
 
     scores = simulation.simulate(**options)
@@ -206,7 +206,7 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
 @click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other, as --sbatch=--mem=8G.")
 @click.option("--dry-run", is_flag=True, help="Print the script or the commands; start nothing.")
 def sweep(output_dir: Path, jobs: int | None, slurm: bool, dry_run: bool, **given: Any) -> None:
-    """Train a grid of seeds and bindings. Job again, it starts only what is left."""
+    """Train a grid of seeds and bindings. Run again, it starts only what is left."""
     from simple_rl.storage.directory import RunDirectory
 
     from . import sweeping

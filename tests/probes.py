@@ -40,6 +40,22 @@ class Slope(gymnasium.Env):
         return self.buffer, -action[0], False, False, {}
 
 
+class Puck(gymnasium.Env):
+    """A mass is to be pushed to the origin. Only its position is measured."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position, self.velocity, self.steps = self.np_random.uniform(-1, 1, 1), 0.0, 0
+        return np.float32(self.position), {}
+
+    def step(self, action):
+        self.position = self.position + self.velocity
+        self.velocity, self.steps = self.velocity + 0.05 * action, self.steps + 1
+        return np.float32(self.position), -abs(self.position[0]), False, self.steps == 30, {}
+
+
 class Nested(gymnasium.Env):
     """Every kind of space at once. It fails on an action that is not a member of its space."""
 

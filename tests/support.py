@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,11 @@ from simple_rl.data.episodes import EpisodeBatch, joined
 from simple_rl.data.replay import Replay
 from simple_rl.data.split import HeldOut
 from simple_rl.data.store import EpisodeStore
+from simple_rl.envs.pool import PoolCache
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.saved import with_verdict
 from simple_rl.run.imagination import Imagination
+from simple_rl.run.request import requested
 from simple_rl.run.settings import Dreams
 from simple_rl.storage import files
 from simple_rl.trainer.devices import key_at
@@ -52,6 +56,12 @@ def wait_until(condition, seconds=240):
 
 def train_tiny(output_dir, *bindings, config=(TINY,), **options):
     return simple_rl.train(config, output_dir, bindings=bindings, **options)
+
+
+def settings_of(*bindings, config=(), env="CartPole-v1", steps=None):
+    """What a new run would get."""
+    with closing(PoolCache()) as pools, tempfile.TemporaryDirectory() as folder:
+        return requested(config, folder, None, bindings, env, steps, pools=pools)[0].settings
 
 
 def train_at_full_speed(run, *arguments):

@@ -49,10 +49,8 @@ class Backprop(Algorithm):
         self, agent: Agent, experience: Experience, clock: Clock
     ) -> tuple[Agent, Scalars]:
         assert experience.world is not None
-        plant, task = (
-            RandomizedPlant(experience.world, agent.policy.actions),
-            Task.of(self.optimizer),
-        )
+        plant = RandomizedPlant(experience.world, agent.policy.actions)
+        task = Task.of(self.optimizer)
         start_key, key = jax.random.split(clock.key)
         start = self._start(agent.policy, plant, start_key)
         gradients, report = jax.grad(self._loss, has_aux=True)(agent.policy, plant, start, key)

@@ -41,7 +41,7 @@ class PPO(Learner):
     clip: Positive = 0.2
     entropy_weight: Weight = 0.003
     barrier_weight: Weight = 0.05  # Keeps every discrete action in use, so the model learns of it.
-    deviation: Positive | None = None  # Holds the noise of real actions, which would shrink, here.
+    deviation: Positive | None = None  # Holds continuous actions' noise, which would shrink.
     value_weight: Weight = 0.5
     passes: Depth = 2
     minibatches: Depth = 8

@@ -85,9 +85,7 @@ class SAC(Algorithm):
     batch_size: Annotated[int, Interval(ge=2, le=10**6)] = 128
     width: Width = 128  # Of the critics.
     depth: Depth = 2
-    discount: Annotated[float, Interval(ge=0, le=0.9999)] | None = (
-        None  # None fits the episodes' length.
-    )
+    discount: Annotated[float, Interval(ge=0, le=0.9999)] | None = None  # None: see `Scales`.
     steps: Depth | None = None  # Of real rewards in a target. None fits the action space.
     entropy: float = -0.3  # Wanted of each continuous dimension. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete dimensions, as a share of the most.
@@ -222,11 +220,9 @@ class SAC(Algorithm):
     def _train_critics(
         self, memory: SACState, batches: list[CriticBatch], scales: Scales, clock: Clock
     ) -> tuple[SACState, Scalars]:
-        critics, optimizer, task = (
-            memory.critics,
-            memory.critic_optimizer,
-            _task(self.critic_optimizer),
-        )
+        critics = memory.critics
+        optimizer = memory.critic_optimizer
+        task = _task(self.critic_optimizer)
         for turn in range(CRITIC_UPDATES):
             batch = jax.tree.map(functools.partial(_share, turn), *batches)
             batch = batch._replace(targets=batch.targets.clip(scales.low, scales.high))
@@ -238,7 +234,7 @@ class SAC(Algorithm):
         return memory, {f"critic_{name}": value for name, value in report.items()}
 
     def _entropies(self, layout: Layout, exploration: Float[Array, ""]) -> tuple[Any, Any]:
-        """Those wanted of the real and of the discrete dimensions, and the size of a large miss."""
+        """The targets for the continuous and the discrete dimensions, and a large miss of each."""
         most = float(np.log(layout.classes).sum())
         each = self.entropy + exploration * max(EXPLORING_ENTROPY - self.entropy, 0)
         spread = self.class_entropy * most + exploration * most * max(

@@ -156,10 +156,8 @@ def _collected(store: EpisodeStore, epochs: Iterable[int]) -> dict[int, list[Sco
         for segment in store.batches(epoch):
             earlier = so_far[segment.stream] if segment.continues else ()
             rewards = so_far[segment.stream] = np.concatenate([earlier, segment.arrays["rewards"]])
-            terminated, cut = (
-                bool(segment.terminated),
-                not (segment.terminated or segment.truncated),
-            )
+            terminated = bool(segment.terminated)
+            cut = not (segment.terminated or segment.truncated)
             score = Score(float(rewards.sum()), len(rewards), cut, terminated, rewards)
             scores.setdefault(epoch, []).append(score)
     return scores

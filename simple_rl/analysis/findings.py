@@ -20,9 +20,7 @@ TROUBLING = ("failed", "weak", "unknown", "worse", "ending pays", "exploited", "
 class Finding(NamedTuple):
     kind: str
     text: str
-    outcome: Verdict | None = (
-        None  # Of the one finding that held_out_members the policy, which comes first.
-    )
+    outcome: Verdict | None = None  # Of the first finding, which judges the policy.
 
     @property
     def troubling(self) -> bool:

@@ -104,10 +104,8 @@ def _drive(
     dream, carry = ClosedLoop.at(simulator, policy, rows)
     previous = simulator.buffer.table.history(rows, 2, masked=True).actions[:, 0]
     plant = PlantState(dream, jnp.nan_to_num(previous, nan=FREE), gain, 0 * gain, late > 0)
-    noise, keys = (
-        Noise.none(policy.layout, STEPS, len(rows)),
-        jax.random.split(devices.key_at(0), STEPS),
-    )
+    noise = Noise.none(policy.layout, STEPS, len(rows))
+    keys = jax.random.split(devices.key_at(0), STEPS)
     step = RandomizedPlant(simulator, scale).step
     _, (decisions, steps) = rollout(policy, step, ClosedLoop(plant, carry), noise, keys)
     found = steps.reward, steps.observation, decisions.action

@@ -155,10 +155,8 @@ class Table(NamedTuple):
         self, rows: Int[Array, " batch"], frames: int, steps: int = 1, masked: bool = False
     ) -> Batch:
         ahead, back, now = jnp.arange(steps), jnp.arange(frames - 1, 0, -1), rows[:, None]
-        at, side = (
-            self.shifted(now, jnp.minimum(ahead, self.remaining[now] - 1)),
-            self.held_out[now],
-        )
+        at = self.shifted(now, jnp.minimum(ahead, self.remaining[now] - 1))
+        side = self.held_out[now]
         return Batch(
             history=self.history(rows, frames, masked),
             actions=self.actions[at],

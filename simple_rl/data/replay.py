@@ -112,10 +112,8 @@ class Replay:
 
     def _make_room(self, rows: int) -> None:
         if rows > len(self._episode):
-            old, new = (
-                (self._table, self._episode, self._is_step),
-                self._empty(2 * rows, self.steps),
-            )
+            old = (self._table, self._episode, self._is_step)
+            new = self._empty(2 * rows, self.steps)
             for before, after in zip(*map(jax.tree.leaves, (old, new)), strict=True):
                 after[: self.rows] = before[: self.rows]
             self._table, self._episode, self._is_step = new

@@ -24,10 +24,8 @@ class Summary(NamedTuple):
             known = True
         else:  # A column with no reading at all counts as zeros.
             values, known = np.nan_to_num(values), known | ~known.any(0)
-        low, high = (
-            values.min(0, initial=np.inf, where=known),
-            values.max(0, initial=-np.inf, where=known),
-        )
+        low = values.min(0, initial=np.inf, where=known)
+        high = values.max(0, initial=-np.inf, where=known)
         deviation = np.where(low < high, values.std(0, where=known), 0)
         sample = values[:: len(values) // 1000 + 1]
         resting = (sample == np.median(sample, 0)).mean(0) if len(sample) else 0.0

@@ -76,12 +76,10 @@ class EnvClient:
     def close(self) -> None:
         """Whichever thread calls it, it returns once the env is closed."""
         with self._closing, stop.shielding(self._settings.grace_seconds):
-            transport, self._transport, self._early_reset, self.stands_at = (
-                self._transport,
-                None,
-                None,
-                None,
-            )
+            transport = self._transport
+            self._transport = None
+            self._early_reset = None
+            self.stands_at = None
             try:
                 if transport:
                     transport.close()

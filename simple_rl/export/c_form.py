@@ -120,11 +120,9 @@ def content(description: Description, name: str) -> tuple[str, str]:
 
 def _header(description: Description, name: str, scratch: int) -> str:
     """`scratch` is in bytes."""
-    observations, actions, period = (
-        description.observations,
-        description.actions,
-        description.period,
-    )
+    observations = description.observations
+    actions = description.actions
+    period = description.period
     verdict, static = description.verdict or "none", scratch > MOST_ON_STACK
     macros = {
         **dict(zip(("OBSERVATIONS", "ACTIONS", "STATE"), description.sizes, strict=True)),

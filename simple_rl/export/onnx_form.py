@@ -46,11 +46,9 @@ def content(description: Description, name: str, batch: int | None) -> bytes:
 
 
 def _metadata(description: Description) -> dict[str, Any]:
-    observations, actions, period = (
-        description.observations,
-        description.actions,
-        description.period,
-    )
+    observations = description.observations
+    actions = description.actions
+    period = description.period
     return {
         "observation": [x.name for x in observations],
         "action": [x.name for x in actions],

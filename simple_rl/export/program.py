@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 
 from simple_rl.core.errors import UsageError
 
-# Each acts entry by entry, and an input of size 1 serves all entries.
+# Each acts elementwise, and an input of size 1 is broadcast.
 ELEMENTWISE = ("add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "where")
 FUNCTIONS = ("abs", "exp", "log", "sqrt", "tanh", "floor", "round")
 MOVES = (
@@ -74,7 +74,7 @@ class _Builder:
         return self.add(Node("constant", values.size, (), values.ravel()), values.shape)
 
     def node(self, value: Any, whole: bool = False) -> int:
-        """One whose result is the value, row by row. Unless `whole`, one entry may serve all."""
+        """One whose result is the value, row by row. Unless `whole`, one element may serve all."""
         flat = value.ravel() if isinstance(value, Slots) else np.ravel(value)
         slots = np.asarray(self.slots(flat if whole or (flat != flat[0]).any() else flat[:1]))
         sources, which = np.unique(slots // PLACES, return_inverse=True)

@@ -15,10 +15,8 @@ from simple_rl.logs.settings import Log, matching
 from simple_rl.logs.tables import ROW, SPILLED
 
 log = logging.getLogger(__name__)
-EARLY, LATE = (
-    0.3,
-    1.6,
-)  # In periods. A row that comes sooner is left out; a later one follows a gap.
+# In periods. A row that comes sooner is left out; a later one follows a gap.
+EARLY, LATE = 0.3, 1.6
 SHOWN = 8  # Runs of row numbers in a message.
 
 Places = NDArray[np.int64]

@@ -38,9 +38,8 @@ def seconds(cells: pl.Series, rows: NDArray[np.int64], day_first: bool | None) -
     clock = text.str.extract_groups(r"(?i)^(\d+):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]m)?$")
     if clock.struct[0].count() > text.count() / 2:
         return _of_day(clock)
-    dotted = bool(
-        text.head(SAMPLE).str.contains(r"^\d+\.\d+\.\d").any()
-    )  # No one puts the month first so.
+    # No one who writes dates with dots puts the month first.
+    dotted = bool(text.head(SAMPLE).str.contains(r"^\d+\.\d+\.\d").any())
     tidied = _tidied(text)
     if day_first is not None or dotted:
         return _parsed(tidied, [*PLAIN_DATES, *(MONTH_FIRST if day_first is False else DAY_FIRST)])

@@ -262,10 +262,8 @@ class RecurrentModel(WorldModel):
         """A batch as the ARX model reads it."""
         seen = jnp.concatenate([batch.history.observations, batch.observations], axis=1)
         actions = jnp.concatenate([batch.history.actions, batch.actions], axis=1)
-        past, inputs = (
-            self._outputs(batch.history.observations),
-            self._inputs(seen[:, :-1], actions),
-        )
+        past = self._outputs(batch.history.observations)
+        inputs = self._inputs(seen[:, :-1], actions)
         following = jnp.where(batch.mask[..., None], self._outputs(batch.observations), jnp.nan)
         return Regressors._make([past, inputs, following])
 

@@ -20,9 +20,7 @@ class Dream(NamedTuple):
 
     model: Any
     observation: Observations
-    row: Int[
-        Array, " batch"
-    ]  # It runs along the real episode, where the given dimensions are read.
+    row: Int[Array, " batch"]  # It runs along the real episode, for the given dimensions.
 
 
 class Simulator(eqx.Module):
@@ -74,10 +72,8 @@ class Simulator(eqx.Module):
         if given := self.layout.given:
             real = vector_of(self.buffer.table.observations)[row]
             seen = with_given(prediction.observation, given, real)
-            state, prediction = (
-                self.model.observe(state, seen),
-                prediction._replace(observation=seen),
-            )
+            state = self.model.observe(state, seen)
+            prediction = prediction._replace(observation=seen)
         if self.rules:
             prediction = self.rules.apply(dream.observation, action, prediction)
         if self.penalized and (penalty := self.buffer.penalty):

@@ -26,9 +26,7 @@ SIDE = 2 * len(BANDS) + 1
 WEIGHTS = np.array([0.3, 0.55, 1, 1, 1, 1, 1, 0.55, 0.3], np.float32)
 DETECTOR_WIDTH = 8
 MOTION_PRIOR = 0.01
-LOGIT_SCALE = (
-    4.0  # A factor on logits, so that they keep up with layers that have many more weights.
-)
+LOGIT_SCALE = 4.0  # So that logits keep up with layers that have many more weights.
 
 Cells = Float[Array, "batch rows columns"]
 

@@ -125,10 +125,8 @@ class ControllerNetwork(Policy):
     ) -> tuple[Float[Array, "batch size"], Float[Array, "batch tracks"]]:
         """With each setpoint inside its reading's limits; and the errors, in deviations."""
         layout, scale = self.layouts.observation, self.observations
-        limits, errors = (
-            {dimension: ends for dimension, *ends in layout.limits},
-            [observation[:, :0]],
-        )
+        limits = {dimension: ends for dimension, *ends in layout.limits}
+        errors = [observation[:, :0]]
         for track, (dimension, target, number) in enumerate(layout.tracks):
             wanted = number if target is None else observation[:, target : target + 1]
             if dimension in limits:

@@ -40,13 +40,10 @@ class ConvolutionalPolicy(ActorCriticSettings):
     convolutions: Convolutions = ((16, 3, 1),)
     width: Width = 128
     torsos: Literal[1, 2] = 1
-    buckets: Annotated[int, Interval(ge=2, le=16_384)] | None = (
-        None  # For a distribution of values.
-    )
+    # For a distribution of values, and the share of its low end that advantages ignore.
+    buckets: Annotated[int, Interval(ge=2, le=16_384)] | None = None
     bucket_width: Positive = 0.04
-    threshold: Annotated[float, Interval(ge=0, le=0.99)] = (
-        0.0  # Advantages ignore this much of its low end.
-    )
+    threshold: Annotated[float, Interval(ge=0, le=0.99)] = 0.0
     half_precision: bool = False
 
     def __post_init__(self) -> None:

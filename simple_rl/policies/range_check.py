@@ -53,10 +53,8 @@ class DataRange(NamedTuple):
 class RangeCheck:
     def __init__(self, layout: Layout, data: DataRange, from_log: bool) -> None:
         readings = layout.readings[: layout.reals]  # A setpoint may go where its reading has been.
-        low, high = (
-            np.minimum(data.low, data.low[readings]),
-            np.maximum(data.high, data.high[readings]),
-        )
+        low = np.minimum(data.low, data.low[readings])
+        high = np.maximum(data.high, data.high[readings])
         varied = low < high  # Otherwise the data gives no scale.
         low, high = np.where(low <= high, [low, high], 0)
         if not from_log:  # A better policy, or a worse one, goes where training did not.

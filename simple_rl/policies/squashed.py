@@ -116,9 +116,7 @@ class SquashedActor(Policy):
         span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
         log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1.2)
         unsquashed = mean + jnp.exp(log_deviation) * noise.normal
-        log_slope = 2 * (
-            float(np.log(2)) - unsquashed - jax.nn.softplus(-2 * unsquashed)
-        )  # Of tanh.
+        log_slope = 2 * (float(np.log(2)) - unsquashed - jax.nn.softplus(-2 * unsquashed))
         nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
         logits = layers.by_dimension(self.layout, self.masked(flat, history))

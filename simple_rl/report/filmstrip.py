@@ -66,10 +66,8 @@ def _above(top: Image.Image, bottom: Image.Image) -> Image.Image:
 def _tile(observation: NDArray[Any], codec: Codec) -> NDArray[np.uint8]:
     """Each camera's frame with a border, one above the other."""
     if isinstance(codec, ImageCodec):
-        frames, framings = (
-            codec.parted(observation.astype(np.uint8)),
-            [x.framing for x in codec.cameras],
-        )
+        frames = codec.parted(observation.astype(np.uint8))
+        framings = [x.framing for x in codec.cameras]
     else:
         assert isinstance(codec.space, Box)
         framings = [Framing(codec.space, Images(size=SIDE))]

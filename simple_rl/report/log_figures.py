@@ -52,10 +52,8 @@ def responses(checks: ModelChecks) -> tuple[Figure, list[tuple[str, ...]]]:
     grid: Any = figure.subplots(len(names), len(actions), squeeze=False)
     table = []
     for column, dimension in np.ndindex(len(actions), len(names)):
-        members, axis = (
-            checks.responses[column, ..., checks.measured[names[dimension]]],
-            grid[dimension, column],
-        )
+        members = checks.responses[column, ..., checks.measured[names[dimension]]]
+        axis = grid[dimension, column]
         lag = FOPDT.fitted(members.mean(0))
         steps = min(int(lag.dead_time + 6 * lag.time_constant) + 10, members.shape[1])
         time, shown = period * np.arange(steps + 1), np.pad(members[:, :steps], [(0, 0), (1, 0)])

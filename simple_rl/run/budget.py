@@ -28,10 +28,8 @@ def in_epochs(config: Config, settings: SimPLe, directory: RunDirectory) -> dict
         return {"steps": None}
     if settings.offline:
         raise UsageError(f"--steps counts real steps, and with {SIZE} = 0 there are none")
-    before, size = (
-        stored_config(directory) if directory.begun else Config(),
-        settings.real_steps_per_epoch,
-    )
+    before = stored_config(directory) if directory.begun else Config()
+    size = settings.real_steps_per_epoch
     if SIZE not in order or config.bindings[SIZE].ours:
         short = (SHORT_EPOCH_OF_FRAMES if settings.images else SHORT_EPOCH) * settings.real_streams
         size = before.value(SIZE, short if settings.continue_episodes else size)

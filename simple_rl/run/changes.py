@@ -51,11 +51,7 @@ def check(directory: RunDirectory, new: Resolved, accept: bool, names_data: bool
     fixed = any(key.startswith(READ_ONCE) for key in differences)
     fixed |= bool(settings.recording or (rules and settings.log.files))
     if differences and (fixed or not accept):
-        way = (
-            "PolicyFunction"
-            if fixed
-            else "Pass --accept-changes to go on with the new ones, or choose"
-        )
+        way = "Choose" if fixed else "Pass --accept-changes to go on with the new ones, or choose"
         title = f"{directory.path} holds a run with other settings:"
         raise UsageError("\n".join([title, *_lines(differences), f"{way} another --output-dir"]))
     if "data" in inputs:

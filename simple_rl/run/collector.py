@@ -43,11 +43,9 @@ class Collect(CollectorMode):
         return self._store.steps(epoch)
 
     def work(self, state: State, span: Span) -> Work:
-        epoch, total, streams = (
-            span.epoch.number,
-            span.last - span.first,
-            self.settings.real_streams,
-        )
+        epoch = span.epoch.number
+        total = span.last - span.first
+        streams = self.settings.real_streams
         left, jobs = total - self.stored(epoch), []
         done = [self._store.steps(epoch, stream) for stream in range(streams)]
         elsewhere = self.stored(epoch) - sum(done)  # In streams that the run no longer has.
@@ -98,9 +96,7 @@ class Collect(CollectorMode):
         """Yields the stream and the number of its steps, each time that it stores some."""
         number, done = len(self._store.index(epoch, stream)), self._store.steps(epoch, stream)
         kept = self._store.interrupted(EpisodeId(epoch, stream, number - 1))
-        if (
-            kept and done < total and self.settings.env.repeatable
-        ):  # It is taken again, and goes on.
+        if kept and done < total and self.settings.env.repeatable:  # It is taken again.
             number, done = number - 1, done - kept.steps
         while done < total:
             for steps in self._segment(EpisodeId(epoch, stream, number), total - done, env):

@@ -24,10 +24,8 @@ class Dataset:
         """With room for the stored steps, and for those still to be imported or collected."""
         self.settings, self.codecs, self.time_limit = settings, codecs, time_limit
         self.rules, self._store, self._relabel = settings.rules(codecs), store, relabel
-        initial, masks = (
-            store.steps(INITIAL) + to_import,
-            settings.model and settings.model.masks_readings,
-        )
+        initial = store.steps(INITIAL) + to_import
+        masks = settings.model and settings.model.masks_readings
         self.replay = Replay(
             codecs,
             (initial + store.collected_steps + to_collect) * (1 + settings.relabel * bool(relabel)),
@@ -55,8 +53,6 @@ class Dataset:
     def simulator(self, model: WorldModel) -> Simulator:
         settings = self.settings.model
         assert settings is not None
-        layout, reading = (
-            self.codecs.observation.layout,
-            (settings.history, settings.masks_readings),
-        )
+        layout = self.codecs.observation.layout
+        reading = (settings.history, settings.masks_readings)
         return Simulator(model, self.buffer, *reading, layout, self.rules)

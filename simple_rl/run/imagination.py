@@ -19,9 +19,7 @@ from simple_rl.policies.policy import Policy
 from simple_rl.run.settings import Dreams
 from simple_rl.trainer import devices
 
-CHUNK = (
-    25  # The steps of whole episodes that are dreamed between two looks at whether all have ended.
-)
+CHUNK = 25  # Steps of whole episodes, between two checks of whether all have ended.
 
 
 @dataclass(frozen=True)

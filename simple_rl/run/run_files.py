@@ -152,10 +152,8 @@ class RunFiles:
         if not settings.trains_policy:
             return
         check_finite(arrays)
-        codecs, weights = (
-            Codecs.from_json(self._manifest.spaces),
-            trees.under(POLICY_WEIGHTS, arrays),
-        )
+        codecs = Codecs.from_json(self._manifest.spaces)
+        weights = trees.under(POLICY_WEIGHTS, arrays)
         facts = (
             settings.eval.temperature,
             settings.env,

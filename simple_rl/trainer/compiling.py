@@ -37,7 +37,11 @@ def fingerprint(value: Any) -> Any:
         return repr(value)
     if kind is functools.partial:
         return kind, fingerprint((value.func, value.args, tuple(value.keywords.items())))
-    if kind is types.FunctionType and value.__module__.startswith(OURS) and not value.__closure__:
+    if (
+        kind is types.FunctionType
+        and str(value.__module__).startswith(OURS)
+        and not value.__closure__
+    ):
         return value
     ours = kind.__module__.startswith(OURS)
     if kind is tuple or (ours and isinstance(value, tuple)):

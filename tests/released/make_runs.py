@@ -1,6 +1,6 @@
 """Makes a release's folder of `archives/`. Run it under that release, and never again.
 
-PYTHONPATH=tests/released/examples python tests/released/make_runs.py FOLDER
+python tests/released/make_runs.py FOLDER
 
 Each archive holds a `finished` run, one `cut` in mid-training, and a record of what the finished
 one's policy and model gave. `version-1` is of commit 4e61482, and `version-2` of 2f6fec5.

@@ -24,7 +24,8 @@ def unpack(tmp_path, monkeypatch):
             archive.extractall(filter="data")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(HERE / "examples")
+    monkeypatch.syspath_prepend(HERE)  # For the modules that the runs name.
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
     return unpack
 
 

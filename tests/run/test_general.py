@@ -8,11 +8,11 @@ import pytest
 
 import simple_rl
 from scripts.sameness import differences
+from simple_rl.agents.sac import SAC
 from simple_rl.analysis.scoring import evaluate
 from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import write_report
-from simple_rl.run.request import requested
 from tests import probes
 from tests.support import (
     GENERAL,
@@ -21,6 +21,7 @@ from tests.support import (
     crash_sites,
     episodes,
     rows,
+    settings_of,
     train_at_full_speed,
     train_tiny,
     unjudged,
@@ -46,23 +47,22 @@ def whole(tmp_path_factory):
     return run
 
 
+@pytest.mark.parametrize("model", ["None", "@Ensemble()", "@Serialized()"])
+def test_no_setting_swaps_the_algorithm(model):
+    assert isinstance(settings_of(f"SimPLe.model={model}").learner, SAC)
+
+
 @pytest.mark.parametrize(
-    ("bindings", "learner"),
+    "binding",
     [
-        ([], "SAC"),
-        (["SimPLe.model=None", "Ensemble.members=3", "SAC.horizon=2", "SimPLe.n_epochs=3"], "SAC"),
-        (["PPO.clip=0.1"], "PPO"),
-        (["Dreams.penalty=1"], "PPO"),
-        (["MLPPolicy.frames=2"], "PPO"),
-        (["world_model/Trainer.steps=5"], "PPO"),
-        (["SimPLe.model=@Serialized()"], "PPO"),
-        (["SimPLe.learner=@DQN()"], "DQN"),
+        *("PPO.clip=0.1", "MLPPolicy.frames=2", "Dreams.penalty=1"),
+        *("world_model/Trainer.steps=5", "SimPLe.learn_from_real_steps=True"),
     ],
 )
-def test_the_env_alone_gets_general_unless_the_command_was_for_base(tmp_path, bindings, learner):
-    settings = requested([], tmp_path, None, bindings, "CartPole-v1")[0].settings
-    assert type(settings.learner).__name__ == learner
-    assert settings.real_steps_per_epoch == 1000
+def test_a_setting_that_general_would_pass_over_is_refused_and_base_takes_it(binding):
+    with pytest.raises(simple_rl.UsageError, match=r"has no effect.*the preset base"):
+        settings_of(binding)
+    assert settings_of(binding, config=["base"]) != settings_of(config=["base"])
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_the_env_alone_gets_general_unless_the_command_was_for_base(tmp_path, bi
         ([], ["SimPLe.real_steps_per_epoch=100"], (26, 100)),
     ],
 )
-def test_a_budget_is_split_into_epochs(tmp_path, config, bindings, expected):
-    settings = requested(config, tmp_path, None, bindings, "CartPole-v1", 2600)[0].settings
+def test_a_budget_is_split_into_epochs(config, bindings, expected):
+    settings = settings_of(*bindings, config=config, steps=2600)
     assert (settings.n_epochs, settings.real_steps_per_epoch) == expected
 
 
@@ -187,7 +187,7 @@ def test_given_parts_go_on_as_they_really_did(tmp_path):
     seen = np.array([world.step(np.zeros(1))[0] for _ in range(12)])
     assert seen[:, 0].tolist() in (list(range(1, 13)), [*range(1, 11), 10, 10])
     trained = TrainedModel(tmp_path)
-    model, batch = trained.arrays.model, trained.arrays.buffer.table.batch(np.arange(4), 1)
+    model, batch = trained.simulator.model, trained.data.buffer.table.batch(np.arange(4), 1)
     other = batch._replace(observations=batch.observations.at[..., 0].add(99))
     first, second = (
         jax.jit(lambda x: model.loss(x, None))(x)["observation_loss"] for x in (batch, other)

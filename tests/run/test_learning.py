@@ -12,7 +12,7 @@ import simple_rl
 from simple_rl.analysis.scoring import evaluate
 from simple_rl.data.batches import History
 from tests import probes
-from tests.support import ROOT, TINY, rows, train_at_full_speed
+from tests.support import PROBES, ROOT, TINY, rows, train_at_full_speed
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -37,6 +37,12 @@ def test_a_truncation_bootstraps_and_a_termination_does_not(tmp_path, model):
     states = History(np.float32([[[0]], [[1]]]), np.zeros((2, 0, 1)))
     values = jax.jit(lambda policy: policy.value(states))(simple_rl.load_policy(tmp_path).network)
     assert values.tolist() == pytest.approx([1, 2], abs=0.15)
+
+
+def test_memory_learns_what_one_observation_hides(tmp_path):
+    train_at_full_speed(tmp_path, "--config=memory", f"--env={PROBES}:Puck", "--steps=1000")
+    assert rows(tmp_path, "policy")[-1]["trust"] > 0.3
+    assert evaluate(tmp_path, episodes=20)["mean_return"] > -4  # With no damping, about -12.
 
 
 def test_the_worked_example(tmp_path):

@@ -13,9 +13,16 @@ from simple_rl.envs.pool import PoolCache
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import write_report
 from simple_rl.run.opening import opened
-from simple_rl.run.request import requested
 from tests import probes
-from tests.support import PROBES, crash_sites, episodes, rows, train_at_full_speed, train_tiny
+from tests.support import (
+    PROBES,
+    crash_sites,
+    episodes,
+    rows,
+    settings_of,
+    train_at_full_speed,
+    train_tiny,
+)
 
 CATCH = f"{PROBES}:Catch"
 FEW_STEPS = [
@@ -31,21 +38,19 @@ NARROW_VIDEO = [
 
 
 @pytest.mark.parametrize(
-    ("env", "alone", "released"),
-    [
-        (CATCH, "pixels", "images"),
-        ("ALE/Pong-v5", "arcade", "atari_cpu"),
-        ("MinAtar/Freeway-v1", "small_arcade", "minatar"),
-    ],
+    ("env", "preset"),
+    [(CATCH, "pixels"), ("ALE/Pong-v5", "arcade"), ("MinAtar/Freeway-v1", "small_arcade")],
 )
-def test_the_env_picks_a_preset_that_has_the_parts_that_are_set(tmp_path, env, alone, released):
-    def settings(sources, *bindings):
-        return requested(sources, tmp_path, None, bindings, env)[0].text
+def test_the_env_alone_picks_the_preset(env, preset):
+    for binding in ("Images.size=20", "SimPLe.model=@Branching()"):
+        assert settings_of(binding, env=env) == settings_of(binding, config=[preset], env=env)
+    with pytest.raises(simple_rl.UsageError, match=r"has no effect.*the preset images"):
+        settings_of("ConvolutionalPolicy.width=8", env=env)
 
-    for binding in ("Images.size=20", "Branching.width=8"):
-        assert settings([], binding) == settings([alone], binding)
-    for binding in ("PPO.clip=0.1", "ConvolutionalPolicy.width=8", "Dreams.count=8"):
-        assert settings([], binding) == settings([released], binding)
+
+def test_the_default_learns_to_catch_with_discrete_actions(tmp_path):
+    train_at_full_speed(tmp_path, f"--env={CATCH}", "--steps=2000")
+    assert evaluate(tmp_path, episodes=30)["mean_return"] > 0.8
 
 
 def test_catching_is_learned_in_dreams_of_pixels(tmp_path):

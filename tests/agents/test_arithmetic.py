@@ -110,7 +110,7 @@ def test_new_normalisers_keep_what_a_trained_policy_computes():
     layouts = Codecs.of(spaces.Box(-99, 99, (2,)), spaces.Discrete(2)).layouts
 
     def statistics(mean, deviation):
-        return Statistics(*[Summary.of(random.normal(mean, deviation, (99, 2)))] * 3)
+        return Statistics(*[Summary.of(random.normal(mean, deviation, (99, 2)))] * 4)
 
     before = MLPPolicy(frames=2).torso(layouts, random).adapted(statistics(1, 2), trained=False)
     after = before.adapted(statistics(-3, 7), trained=True)

@@ -240,7 +240,7 @@ def test_real_steps_within_each_epoch_are_learned_from_by_the_policy_that_took_t
         policies.append(simple_rl.load_policy(tmp_path).network)
 
     train_tiny(tmp_path, *bindings, callback=remember)
-    taken = [each.arrays for each in EpisodeStore(tmp_path / "episodes").episodes(1)]
+    taken = [each.arrays for each in EpisodeStore(tmp_path / "episodes").batches(1)]
     seen = np.concatenate([each["observations"][:-1] for each in taken])[:, None]
     actions = np.concatenate([each["actions"] for each in taken])[:, None]
     history = History(seen, np.zeros((len(seen), 0, 1)))

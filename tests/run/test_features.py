@@ -20,6 +20,7 @@ from simple_rl.data.batches import History
 from simple_rl.data.store import EpisodeStore
 from simple_rl.envs.making import Env
 from simple_rl.policies.architectures import MLPPolicy
+from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.storage import trees
 from tests import probes
@@ -102,8 +103,9 @@ def test_the_best_policy_is_kept_beside_the_latest(tmp_path):
 def test_a_policy_file_cannot_make_evaluate_run_code(finished_run, tmp_path):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     loaded, env = simple_rl.load_policy(finished_run), Env(f"{tmp_path}/trap.py:make")
+    arrays, data_range = trees.to_arrays(loaded.network), DataRange(-np.ones(4), np.ones(4))
     (tmp_path / "policy").write_bytes(
-        policy_bytes(trees.to_arrays(loaded.network), MLPPolicy(8, 1), loaded.codecs, 0, env)
+        policy_bytes(arrays, MLPPolicy(8, 1), loaded.codecs, 0, env, data_range)
     )
     with pytest.raises(simple_rl.UsageError, match="give --env"):
         evaluate(tmp_path / "policy")

@@ -295,13 +295,16 @@ def test_awr_learns_from_a_log_without_a_model(tmp_path):
         "SimPLe.model=None",
         "AWR.discount=0.5",
         "AWR.temperature=0.1",
+        "MLPPolicy.width=8",
     )
     status = train_tiny(
         tmp_path / "run",
         *bindings,
         *learner,
         "Eval.max_steps=10",
+        "Eval.episodes=2",
         "SimPLe.n_epochs=1",
+        config="base",
         env=probes.Slope,
     )
     assert status["eval_return"] > -20  # The best is -10, and the log has -30.

@@ -37,7 +37,8 @@ class Collect(CollectorMode):
         self._behavior, self._store = behavior, run.files.episodes
 
     def steps(self, epoch: Epoch) -> int:
-        return epoch.new_steps
+        """A kill may have left more in the store than a changed setting now asks for."""
+        return max(epoch.new_steps, self.stored(epoch.number))
 
     def stored(self, epoch: int) -> int:
         return self._store.steps(epoch)

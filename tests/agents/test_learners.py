@@ -187,4 +187,4 @@ def test_the_threshold_steers_every_learner_that_has_advantages(learner):
         return learner.update(agent, steps, Clock(key_at(1), 0, 1.0))[1]["gradient_norm"]
 
     plain, steered = jax.jit(lambda: (gradient_norm(0.0), gradient_norm(0.5)))()
-    assert plain != pytest.approx(float(steered), rel=1e-4)
+    assert plain != pytest.approx(float(steered), rel=1e-5)

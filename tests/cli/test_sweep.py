@@ -113,7 +113,7 @@ def test_the_script_requeues_what_was_stopped_but_not_cancelled(slurm, code, sta
     ("arguments", "expected"),
     [
         (["--grid", "PPO.clip=0.1"], "must give a list"),
-        (["--grid", "PPO.clip=[0.1, -1]"], "must be a number above 0"),
+        (["--grid", "PPO.clip=[0.1, -1]"], "should be greater than 0"),
         (["--env", "Nowhere-v0"], "no env is registered"),
         (["--env", "Acrobot-v1", "--grid", "Env.id=['Pendulum-v1']"], "give one of the two"),
         (["--set", "SimPLe.seed=7"], "with --seeds"),

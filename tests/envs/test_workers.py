@@ -84,11 +84,14 @@ def test_the_callers_own_process_gives_the_same_and_is_left_as_it_was(
         train_tiny("quits", env=lambda: unruly.Drift(tmp_path, "quits", 3))
 
 
-def test_an_id_that_the_caller_registered_stays_with_it(tmp_path):
-    made = []
-    unruly.gymnasium.register("Callers-v0", lambda: made.append(1) or unruly.Drift())
-    collect("Callers-v0", 4, tmp_path)
-    assert made == [1]
+def test_an_id_that_the_caller_registered_reaches_a_worker(tmp_path):
+    def make():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        return unruly.Drift()
+
+    unruly.gymnasium.register("Callers-v0", make)
+    assert collect("Callers-v0", 4, tmp_path / "run")["real_steps"] == 4
+    assert int((tmp_path / "pid").read_text()) != os.getpid()
 
 
 def test_a_spawned_helper_can_import_the_envs_file(tmp_path):

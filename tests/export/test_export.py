@@ -12,6 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
+from PIL import Image
 
 import simple_rl
 from simple_rl.api import export
@@ -22,6 +23,7 @@ from simple_rl.nets.transformer import Transformer
 from simple_rl.policies.architectures import MLPPolicy, TransformerPolicy
 from simple_rl.policies.controller import Controller
 from simple_rl.policies.convolutional import ConvolutionalPolicy
+from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.spaces.codec import Codecs
@@ -100,14 +102,16 @@ CASES = {
 }
 
 
-def saved(path, settings, codecs, **facts):
+def saved(path, settings, codecs, seen=None, log=None):
     """With weights large enough that the actions vary."""
     generator = np.random.default_rng(0)
     weights = jax.tree.map(
         lambda x: x + generator.normal(0, 0.1, np.shape(x)).astype("f"),
         settings.create(codecs.layouts, generator),
     )
-    path.write_bytes(policy_bytes(trees.to_arrays(weights), settings, codecs, 0.0, Env(), **facts))
+    seen = seen or DataRange(*np.full((2, codecs.layouts.observation.reals), [[-1e9], [1e9]]))
+    arrays = trees.to_arrays(weights)
+    path.write_bytes(policy_bytes(arrays, settings, codecs, 0.0, Env(), seen, log))
     return path
 
 
@@ -255,6 +259,9 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
 def test_frames_in_arithmetic_are_pillows(shape, images):
     framing = Framing(space := spaces.Box(0, 255, shape, np.uint8, seed=0), images)
     image = space.sample()
-    apart = framing.traced(image.astype(np.float32)).astype(int) - framing.frame(image)
-    assert abs(apart).max() <= 1
-    assert apart.any(-1).mean() < 0.02
+    planes = np.moveaxis(image, -1, 0) if shape[-1] == 3 else image.reshape(-1, *shape[-2:])
+    size = framing.shape.width, framing.shape.height
+    resized = [Image.fromarray(np.float32(x)).resize(size, Image.BILINEAR) for x in planes]
+    expected = np.stack(resized, axis=-1)
+    expected = expected @ [[0.299], [0.587], [0.114]] if images.grey else expected
+    assert abs(framing.frame(image) - expected).max() < 0.51

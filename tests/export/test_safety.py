@@ -10,7 +10,7 @@ import pytest
 import simple_rl
 from simple_rl.api import export
 from simple_rl.policies.range_check import DataRange
-from simple_rl.policies.saved import Period, with_verdict
+from simple_rl.policies.saved import with_verdict
 from tests.export.test_export import CASES, NASTY, in_c, in_onnx, saved
 
 ODD = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-45, -9999, 0, 1, 2, 1.3, 50, 100.0001, 1e6]
@@ -77,9 +77,8 @@ def test_bounds_and_rates_hold_whatever_comes_in(tmp_path, case, form):
 @pytest.mark.parametrize("form", [in_c, in_onnx, in_python])
 def test_a_failed_sensor_is_refused_and_an_upset_is_acted_on(tmp_path, form):
     logged = DataRange(np.array([20.0, 1, 25]), np.array([60.0, 3, 55]))
-    path = saved(
-        tmp_path / "policy.safetensors", *CASES["controller"](), from_log=True, data_range=logged
-    )
+    facts = {"period": None, "with_env": False}
+    path = saved(tmp_path / "policy.safetensors", *CASES["controller"](), logged, facts)
     step, size = form(path, tmp_path)
     for reading, fails in [(-9999, 1), (np.nan, 1), (32767, 1), (150, 0), (-40, 0), (0, 0)]:
         state = np.zeros(size, np.float32)
@@ -113,7 +112,7 @@ def test_a_rejected_policy_is_exported_only_by_force(tmp_path, verdict):
 
 def test_both_forms_give_the_period(tmp_path):
     path = tmp_path / "policy.safetensors"
-    saved(path, *CASES["controller"](), period=Period(0.25, "seconds"))
+    saved(path, *CASES["controller"](), log={"period": 0.25, "dated": True, "with_env": True})
     _, header = export(path, tmp_path / "policy.c")
     assert "#define POLICY_PERIOD 0.25f" in header.read_text()
     [model] = export(path, tmp_path / "policy.onnx")

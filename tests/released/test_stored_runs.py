@@ -98,7 +98,9 @@ def test_a_released_run_starts_another(unpack, name):
     sources += ["SimPLe.n_epochs=1", "world_model/Trainer.first_steps=0"]
     simple_rl.train("finished/config.gin", "heir", bindings=sources)
     inherited = episodes(Path("finished"))
-    np.testing.assert_equal(episodes(Path("heir"))[: len(inherited)], inherited)
+    for copy, episode in zip(episodes(Path("heir")), inherited, strict=False):
+        assert len(copy.arrays.pop("held_out")) == episode.steps
+        np.testing.assert_equal(copy, episode)
     ours, theirs = (
         {name: x for name, x in learned(run).items() if name.startswith("model/weights/")}
         for run in ("heir", "finished")

@@ -11,8 +11,7 @@ from simple_rl import UsageError
 from simple_rl.analysis import validation
 from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.report.dream import write_dream
-from simple_rl.report.page import write_report
-from simple_rl.run.context import Run
+from simple_rl.report.page import RunSummary, _with_interval, write_report
 from tests import probes
 from tests.support import episodes, train_tiny
 
@@ -20,7 +19,7 @@ from tests.support import episodes, train_tiny
 @pytest.mark.parametrize("count", [1, 3, 5, 20])
 def test_the_interquartile_mean_and_its_interval(count):
     values = np.random.default_rng(0).exponential(size=count).tolist()
-    middle, low, high = validation.with_interval(values)
+    middle, low, high = _with_interval(values)
     assert middle == pytest.approx(stats.trim_mean(values, 0.25))
     assert min(values) <= low <= middle <= high <= max(values)
     assert (low < high) == (count > 1)
@@ -44,20 +43,20 @@ def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
             if t + horizon < len(x) and all(held[n : n + horizon])
         ]
         expected += [np.sqrt(np.mean(np.square(changes)))] if changes else []
-    _, baseline = validation.error_by_horizon(TrainedModel(finished_run))["numbers"]
+    _, baseline = validation.validate(TrainedModel(finished_run)).curves["numbers"]
     assert 1 < len(expected) <= 8
     assert baseline.tolist() == pytest.approx(expected, rel=1e-4)
 
 
 def test_without_held_out_steps_no_error_is_shown(tmp_path):
     train_tiny(tmp_path, "world_model/HeldOut.share=0")
-    with pytest.raises(UsageError, match="no step is held out"):
-        validation.error_by_horizon(TrainedModel(tmp_path))
+    write_report([tmp_path], tmp_path / "report.html")
+    assert "no step is held out" in (tmp_path / "report.html").read_text()
 
 
 def test_clipped_dreams_are_compared_with_clipped_returns(tmp_path):
     train_tiny(tmp_path, "SimPLe.reward_clip=0.25")
-    run = Run.read(tmp_path).evidence
+    run = RunSummary.read(tmp_path).evidence
     scored = [row for row in run.rows if "return" in row]
     assert [row["clipped_return"] for row in scored] == [row["return"] / 4 for row in scored]
     assert len(scored) == 4

@@ -68,7 +68,7 @@ def test_a_rate_holds_in_collection_in_dreams_and_in_the_file(tmp_path, config):
         rollout = dreamed(tmp_path)
         before, after = (x.actions[..., 0, 0] for x in (rollout.histories, rollout.next_histories))
         moves = abs(after - before)[~rollout.outcomes.terminated & (before < 1.5)]
-        assert 0.02 < moves.max() <= 0.05
+        assert 0.02 < moves.max() < 0.05 + 1e-7  # Only the env's own units keep it exactly.
 
 
 @pytest.mark.parametrize(

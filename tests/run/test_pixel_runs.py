@@ -43,7 +43,8 @@ NARROW_VIDEO = [
 )
 def test_the_env_alone_picks_the_preset(env, preset):
     for binding in ("Images.size=20", "SimPLe.model=@Branching()"):
-        assert settings_of(binding, env=env) == settings_of(binding, config=[preset], env=env)
+        picked, named = (settings_of(binding, config=x, env=env) for x in ([], [preset]))
+        assert repr(picked) == repr(named)
     with pytest.raises(simple_rl.UsageError, match=r"has no effect.*the preset images"):
         settings_of("ConvolutionalPolicy.width=8", env=env)
 

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 from pathlib import Path
@@ -162,7 +163,8 @@ def test_damage_past_mending_is_named_and_nothing_changes(run, pattern, harm):
 def test_what_a_checkpoint_can_restore_is_written_again(run, caplog, name, harm):
     harm(run / name)
     assert train_tiny(run, "SimPLe.n_epochs=3")["real_steps"] == 216
-    assert f"{Path(name).name} is damaged or missing" in caplog.text
+    assert (f"{name} is damaged or missing" in caplog.text) == ("best" in name)
+    assert json.loads((run / "checkpoints" / "restarter.json").read_text())["mode"] == "eval"
     assert simple_rl.load_policy(run / "best_policy.safetensors")
 
 

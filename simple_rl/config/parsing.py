@@ -67,9 +67,9 @@ def presets() -> dict[str, Path]:
 
 
 def preset_with(text: str) -> str:
-    """A hint at the first preset in which this stands, to end a message with."""
+    """A hint at the presets in which this stands, to end a message with."""
     found = [name for name, path in presets().items() if text in path.read_text(encoding="utf-8")]
-    return f"; the preset {min(found, key=len)} has it" if found else ""
+    return f"; the preset {' or '.join(found)} has it" if found else ""
 
 
 def read(sources: Sequence[Source], bindings: Sequence[str] = ()) -> Config:

@@ -86,6 +86,7 @@ def test_an_unknown_name_is_one_line_and_writes_nothing(tmp_path, arguments, nam
     assert name in line
 
 
+@pytest.mark.slow
 def test_signals_a_kill_and_a_torn_compile_cache_change_nothing(finished_run, tmp_path):
     run, cache = tmp_path / "run", tmp_path / "cache"
     shutil.copytree(os.environ["JAX_COMPILATION_CACHE_DIR"], cache)

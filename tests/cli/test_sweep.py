@@ -18,6 +18,7 @@ def sweep(folder, *arguments):
     return CliRunner().invoke(program, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_a_failed_run_stops_no_other_and_only_it_is_started_again(tmp_path):
     folder = tmp_path / ODD
     arguments = ["--grid", "Env.id=['Nowhere-v0', 'CartPole-v1']"]

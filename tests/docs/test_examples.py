@@ -40,7 +40,7 @@ Eval.max_steps = 20
 # What the examples leave to the reader.
 NAMES = {"simple_rl": simple_rl, "plans": np.zeros((3, 5)), "weights": np.ones(2)}
 NEEDS_A_CLUSTER = "cluster"
-SLOW = {"README", "images"}
+SLOW = {"README", "images", "own-env", "controller"}
 
 
 def commands(text):

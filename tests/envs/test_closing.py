@@ -51,6 +51,7 @@ def test_a_signal(tmp_path, signals, bindings, codes):
     assert stopped(tmp_path, [*command, *bindings], *signals) in codes
 
 
+@pytest.mark.slow
 def test_a_failed_trainer_and_a_stopped_evaluation(tmp_path):
     command = ["train", f"--config={GENERAL}", *env_of(tmp_path), f"--output-dir={tmp_path}/run"]
     assert stopped(tmp_path, [*command, "--set=world_model/Optimizer.learning_rate=1e30"]) == 1

@@ -31,6 +31,7 @@ def test_rendering_is_off_only_where_needed(
     assert environment.get("MUJOCO_GL") == expected
 
 
+@pytest.mark.slow
 def test_a_video_of_deepmind_control_is_made_or_refused_in_plain_words(tmp_path):
     pytest.importorskip("dm_control")
     bindings = "Env.kwargs={}", "SimPLe.model=None", "Eval.episodes=0", "SimPLe.n_epochs=1"

@@ -88,9 +88,8 @@ def mistakes(folder):
             assert time.monotonic() - began < 60
 
 
-@pytest.mark.parametrize(
-    "case", ["same_bytes", *(pytest.param(x, marks=pytest.mark.ray) for x in ("kills", "mistakes"))]
-)
+@pytest.mark.ray
+@pytest.mark.parametrize("case", ["same_bytes", "kills", "mistakes"])
 def test_on_a_real_cluster(tmp_path, case):
     if reason := cluster.why_not():
         pytest.skip(f"no network namespace can be made: {reason}")
@@ -98,6 +97,7 @@ def test_on_a_real_cluster(tmp_path, case):
     assert cluster.isolated(program, cwd=ROOT, timeout=600).returncode == 0
 
 
+@pytest.mark.slow
 def test_ray_is_imported_only_for_the_flag(tmp_path, monkeypatch):
     (tmp_path / "ray.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")

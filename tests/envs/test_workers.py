@@ -104,6 +104,7 @@ def test_a_wrapper_with_statistics_of_its_own_is_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_bounds_that_come_from_data_may_differ(tmp_path):
     first, wider = tmp_path / "first", "Env.kwargs={'reach': 120.0}"
     train_tiny(first, "SimPLe.n_epochs=1", env=DRIFT)
@@ -114,6 +115,7 @@ def test_bounds_that_come_from_data_may_differ(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "repeatable", "number", "code", "steps"),
     [

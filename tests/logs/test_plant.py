@@ -58,6 +58,7 @@ def case(vessel):
     return ModelChecks.read(RunDirectory(vessel))
 
 
+@pytest.mark.slow
 def test_it_foresees_a_later_log_within_an_honest_band(vessel, tmp_path):
     arguments = "--log", vessel.parent / "later.csv", "--output", tmp_path / "out.csv", "--json"
     scores = json.loads(cli("simulate", vessel, *arguments).stdout)
@@ -73,6 +74,7 @@ def test_it_foresees_a_later_log_within_an_honest_band(vessel, tmp_path):
     assert (tmp_path / "asked.csv").read_text() == (tmp_path / "out.csv").read_text()
 
 
+@pytest.mark.slow
 def test_predict_is_bounded_and_differentiable(vessel):
     model = simple_rl.load_model(vessel)
     past = {"pressure": np.full(2, 0.065), "pressure setpoint": np.full(2, 0.065)}
@@ -93,6 +95,7 @@ def test_predict_is_bounded_and_differentiable(vessel):
         model.predict(past, {"vent": [0.5]}, {"vent": np.zeros(3)})
 
 
+@pytest.mark.slow
 def test_the_controller_beats_the_logged_one_keeps_its_limits_and_is_called_better(vessel, case):
     policy = simple_rl.load_policy(vessel)
     ours, theirs = (list(simulated.run(PLANT, x, 1200, 7)) for x in (policy, simulated.pi(PLANT)))
@@ -114,6 +117,7 @@ def test_the_controller_beats_the_logged_one_keeps_its_limits_and_is_called_bett
         )
 
 
+@pytest.mark.slow
 def test_the_step_response_is_the_plants(case):
     lag = FOPDT.fitted(case.responses[0, :, :, 0].mean(0))
     assert (lag.gain, lag.time_constant) == pytest.approx((-0.2, 32), rel=0.3)
@@ -122,6 +126,7 @@ def test_the_step_response_is_the_plants(case):
     assert FOPDT.fitted(exact) == pytest.approx((2, 4, 15), rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_report(vessel, tmp_path):
     write_report([vessel], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
@@ -133,6 +138,7 @@ def test_the_report(vessel, tmp_path):
     assert page.count("<img") == 2
 
 
+@pytest.mark.slow
 def test_the_example_of_predictive_control(vessel):
     planner = runpy.run_path(str(EXAMPLE.with_name("mpc.py")))["Planner"](vessel)
     ours, theirs = (list(simulated.run(PLANT, x, 60, 1)) for x in (planner, simulated.pi(PLANT)))

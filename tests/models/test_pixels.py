@@ -40,6 +40,7 @@ def dreams_of_the_coin(settings, steps):
     return left, right, np.asarray(dreamed.reward)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [Video(**SMALL, dropout=0), Branching(4, 16, 1, history=1)], ids=type
 )
@@ -50,6 +51,7 @@ def test_a_stochastic_model_dreams_both_sides_of_a_coin_at_their_rates(settings)
     assert rewards[left].mean() > 0.8 > 0.2 > rewards[right].mean()
 
 
+@pytest.mark.slow
 def test_the_deterministic_model_dreams_only_one_side():
     left, right, _ = dreams_of_the_coin(Video(**SMALL, stochastic=False), 300)
     assert not left.any()
@@ -75,6 +77,7 @@ def test_later_steps_go_on_from_the_models_own_frames():
     assert losses.weights.tolist() == [[True, True, False]]
 
 
+@pytest.mark.slow
 def test_the_shapes_of_the_papers_model():
     settings = resolve(parsing.read(["atari"])).settings
     screen = spaces.Box(0, 255, (210, 160, 3), np.uint8)

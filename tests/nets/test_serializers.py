@@ -42,5 +42,5 @@ def test_observations_and_actions_interleave():
 
 
 def test_too_many_classes_are_refused():
-    with pytest.raises(UsageError, match="4 symbols cannot hold a discrete entry of 5"):
+    with pytest.raises(UsageError, match="4 symbols cannot hold a discrete dimension of 5"):
         Serializer(Layout(classes=(5,)), 4)

@@ -10,11 +10,15 @@ import numpy as np
 import pytest
 
 import simple_rl
+from simple_rl.run.settings import stored, stored_codecs
+from simple_rl.run.state import first_state
+from simple_rl.storage.directory import RunDirectory
 from tests.support import ROOT, command, contents, episodes, rows
 
 HERE = Path(__file__).parent
 ARCHIVES = {f"{x.parent.name}/{x.name[:-7]}": x for x in sorted(HERE.glob("archives/*/*.tar.xz"))}
 RUNS = [name for name in ARCHIVES if not name.endswith("recording")]
+USUAL = "version-1/ensemble-mlp-ppo", "version-2/hardware"
 
 
 @pytest.fixture
@@ -50,8 +54,7 @@ def steps_of(run):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_opens_whole(unpack, name):
     unpack(name)
-    record, has_model = json.loads(Path("record.json").read_text()), "model-free" not in name
-    finished, cut, before = Path("finished"), Path("cut"), contents(Path("finished"))
+    record, finished = json.loads(Path("record.json").read_text()), Path("finished")
     assert json.loads(command("status", "finished", "--json")).items() >= record["status"].items()
     assert json.loads(command("status", "cut", "--json"))["state"] == "stopped"
 
@@ -65,7 +68,19 @@ def test_a_released_run_opens_whole(unpack, name):
         plan = jax.tree.map(lambda *steps: np.array([steps]), *actions[:3])
         forecast = simple_rl.load_model(finished).predict(past, None, plan).mean
         np.testing.assert_allclose(leaves(forecast), leaves(record["forecast"]), atol=1e-3)
+    directory = RunDirectory(finished)
+    state = first_state(stored(directory).settings, stored_codecs(directory))
+    restored = simple_rl.Checkpoints(directory.checkpoints).restore(state)
+    assert np.sort(leaves(restored)).tolist() == np.sort(leaves(learned(finished))).tolist()
 
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in USUAL)) for x in RUNS]
+)
+def test_a_released_run_serves_every_command_and_goes_on(unpack, name):
+    unpack(name)
+    record, has_model = json.loads(Path("record.json").read_text()), "model-free" not in name
+    finished, cut, before = Path("finished"), Path("cut"), contents(Path("finished"))
     command("report", "finished", "cut", "--output=report.html")
     assert ("No model error is shown" not in Path("report.html").read_text()) == has_model
     command("export", "finished", "--output=policy.c", "--force")

@@ -45,7 +45,7 @@ def test_the_error_by_horizon_counts_held_out_steps_alone(finished_run):
         expected += [np.sqrt(np.mean(np.square(changes)))] if changes else []
     _, baseline = validation.validate(TrainedModel(finished_run)).curves["numbers"]
     assert 1 < len(expected) <= 8
-    assert baseline.tolist() == pytest.approx(expected, rel=1e-4)
+    assert baseline.tolist() == pytest.approx(expected, rel=0.03)  # It samples the starts.
 
 
 def test_without_held_out_steps_no_error_is_shown(tmp_path):
@@ -93,6 +93,7 @@ def test_a_dream_is_drawn_and_a_run_without_a_model_says_so(finished_run, tmp_pa
     assert "No model error is shown" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_images_are_dreamed_as_a_video(tmp_path):
     bindings = "Dreams.iterations=0", "Eval.episodes=0", "SimPLe.n_epochs=1"
     train_tiny(tmp_path / "run", *bindings, env=probes.Dot)

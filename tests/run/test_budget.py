@@ -72,6 +72,7 @@ def test_evaluating_replays_nothing_and_changes_no_episode(train, tmp_path):
     assert [each.steps for each in episodes(tmp_path / "alone")] == [20] * 4
 
 
+@pytest.mark.slow
 def test_earlier_evaluations_leave_room_for_the_last(train, tmp_path):
     status = train(160, "Eval.every=1", length=5)
     taken = rows(tmp_path / "run", "eval")

@@ -174,6 +174,7 @@ TOKENS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_shared_trunk_is_trained_by_both_modes_and_their_own_weights_by_one(tmp_path):
     def grown(name, *bindings):
         train_tiny(tmp_path / name, *TOKENS, "SimPLe.share_trunk=True", *bindings)
@@ -192,7 +193,8 @@ def test_a_shared_trunk_is_trained_by_both_modes_and_their_own_weights_by_one(tm
     assert simple_rl.Checkpoints(tmp_path / "both" / "checkpoints").step == 72 + 4 + 3 + 2
 
 
-def test_both_towers_start_from_the_model(tmp_path):
+@pytest.mark.slow
+def test_both_torsos_start_from_the_model(tmp_path):
     bindings = ["SimPLe.policy_from_model=True", "TransformerPolicy.torsos=2"]
     simple_rl.train(
         TINY, tmp_path, bindings=[*TOKENS, *bindings, "policy/Optimizer.learning_rate=1e-6"]
@@ -310,6 +312,7 @@ def test_awr_learns_from_a_log_without_a_model(tmp_path):
     assert status["eval_return"] > -20  # The best is -10, and the log has -30.
 
 
+@pytest.mark.slow
 def test_an_optimiser_in_half_precision_resumes(tmp_path):
     train_tiny(tmp_path, "policy/optax.adam.mu_dtype='bfloat16'", "SimPLe.n_epochs=1")
     assert train_tiny(tmp_path, "SimPLe.n_epochs=2", config=())["epoch"] == 2
@@ -327,6 +330,7 @@ assert jax.numpy.ones(1).dtype == "float64"
 """
 
 
+@pytest.mark.slow
 def test_a_host_in_double_precision_gets_the_same_run_and_keeps_its_settings(
     finished_run, tmp_path
 ):

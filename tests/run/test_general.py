@@ -95,6 +95,7 @@ def test_a_budget_is_spent_exactly_and_a_larger_one_extends_the_run(tmp_path):
     assert watched(tmp_path, "SimPLe.n_epochs=7", config=())[0]["real_steps"] == 91
 
 
+@pytest.mark.slow
 def test_later_steps_get_fewer_updates(tmp_path):
     rates = "SAC.iterations=0.2", "world_model/Trainer.steps_per_real_step=0.5"
     train(tmp_path, *rates, "SimPLe.taper=20", "Eval.episodes=0", steps=100)
@@ -146,6 +147,7 @@ def test_an_env_that_does_not_repeat_gets_no_false_step(tmp_path, caplog, repeat
     assert ("did not repeat" in caplog.text) == repeatable
 
 
+@pytest.mark.slow
 def test_a_crash_anywhere_and_an_evaluation_on_the_way_change_nothing(whole, tmp_path, monkeypatch):
     for site in crash_sites(monkeypatch, tmp_path / "run", config=[GENERAL])[::3]:
         train(site)
@@ -180,6 +182,7 @@ def test_every_kind_of_space(tmp_path):
     assert policy(probes.Nested().reset(seed=0)[0]) in policy.action_space
 
 
+@pytest.mark.slow
 def test_given_parts_go_on_as_they_really_did(tmp_path):
     train(tmp_path, "Env.given=[0]", env=probes.Stopwatch)
     world = simple_rl.load_world(tmp_path)
@@ -227,6 +230,7 @@ def test_reset_options_and_repeated_actions_reach_the_env_and_the_policy_file(tm
     assert evaluate(alone, 1)["lengths"] == [17]
 
 
+@pytest.mark.slow
 def test_goals_are_reached_with_the_env_alone(tmp_path):
     train_at_full_speed(tmp_path, f"--env={PROBES}:Reach", "--steps=500")
     assert rows(tmp_path, "eval")[0]["random_return"] < -8
@@ -240,6 +244,7 @@ def test_a_run_that_fails_is_told_so(tmp_path):
     assert result.stdout.splitlines()[-1].startswith("For a test, set Eval.episodes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dm_control/cartpole-swingup-v0", "LunarLander-v3"])
 def test_the_envs_of_the_extras_resume_within_an_episode(tmp_path, name):
     pytest.importorskip("Box2D" if name == "LunarLander-v3" else "dm_control")

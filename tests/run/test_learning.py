@@ -39,12 +39,14 @@ def test_a_truncation_bootstraps_and_a_termination_does_not(tmp_path, model):
     assert values.tolist() == pytest.approx([1, 2], abs=0.15)
 
 
+@pytest.mark.slow
 def test_memory_learns_what_one_observation_hides(tmp_path):
     train_at_full_speed(tmp_path, "--config=memory", f"--env={PROBES}:Puck", "--steps=1000")
     assert rows(tmp_path, "policy")[-1]["trust"] > 0.3
     assert evaluate(tmp_path, episodes=20)["mean_return"] > -4  # With no damping, about -12.
 
 
+@pytest.mark.slow
 def test_the_worked_example(tmp_path):
     train_at_full_speed(tmp_path, "--config", EXAMPLES / "tank.gin")
     assert rows(tmp_path, "collect")[0]["return"] < -15

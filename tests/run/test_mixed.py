@@ -33,6 +33,7 @@ def run(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_task_that_needs_both_parts_is_learned(run):
     assert evaluate(run, episodes=40)["mean_return"] > 0.8
 
@@ -71,6 +72,6 @@ def test_no_picture_is_read_as_numbers_in_silence(tmp_path, caplog, space):
     class Pictured(probes.Coin):
         observation_space = space
 
-    opener, lines = PoolCache(Pictured), ["SimPLe.n_epochs=1", "SimPLe.model=None"]
-    with opened(*requested(["model_free"], tmp_path, None, lines, None, opener=opener), opener):
+    pools, lines = PoolCache(Pictured), ["SimPLe.n_epochs=1", "SimPLe.model=None"]
+    with opened(*requested(["model_free"], tmp_path, None, lines, None, pools=pools), pools):
         assert "may be an image, but is read as 1,024 separate numbers" in caplog.text

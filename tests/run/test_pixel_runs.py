@@ -13,6 +13,7 @@ from simple_rl.envs.pool import PoolCache
 from simple_rl.report.dream import write_dream
 from simple_rl.report.page import write_report
 from simple_rl.run.opening import opened
+from simple_rl.run.request import requested
 from tests import probes
 from tests.support import (
     PROBES,
@@ -45,15 +46,17 @@ def test_the_env_alone_picks_the_preset(env, preset):
     for binding in ("Images.size=20", "SimPLe.model=@Branching()"):
         picked, named = (settings_of(binding, config=x, env=env) for x in ([], [preset]))
         assert repr(picked) == repr(named)
-    with pytest.raises(simple_rl.UsageError, match=r"has no effect.*the preset images"):
+    with pytest.raises(simple_rl.UsageError, match=r"has no effect.*the preset .*images"):
         settings_of("ConvolutionalPolicy.width=8", env=env)
 
 
+@pytest.mark.slow
 def test_the_default_learns_to_catch_with_discrete_actions(tmp_path):
     train_at_full_speed(tmp_path, f"--env={CATCH}", "--steps=2000")
     assert evaluate(tmp_path, episodes=30)["mean_return"] > 0.8
 
 
+@pytest.mark.slow
 def test_catching_is_learned_in_dreams_of_pixels(tmp_path):
     shorter = "SimPLe.n_epochs=1", "world_model/Trainer.first_steps=400", "Dreams.horizon=8"
     train_at_full_speed(tmp_path, "--env", CATCH, *(f"--set={each}" for each in shorter))
@@ -67,6 +70,7 @@ def test_catching_is_learned_in_dreams_of_pixels(tmp_path):
     assert world.step(0)[0] == pytest.approx(real.step(0)[0], abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "env", "bindings"),
     [("minatar", "MinAtar/Breakout-v1", []), ("atari", "ALE/Boxing-v5", NARROW_VIDEO)],
@@ -88,7 +92,8 @@ def test_a_game_resumes_exactly_and_can_be_looked_at(tmp_path, monkeypatch, pres
 
 def test_a_run_begins_by_saying_how_it_reads_the_images(tmp_path, caplog):
     caplog.set_level("INFO", "simple_rl")
-    with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH), PoolCache()):
+    pools = PoolCache()
+    with opened(*requested([], tmp_path, None, ["SimPLe.n_epochs=5"], CATCH, pools=pools), pools):
         assert caplog.messages[1:] == [
             "images of (3, 20, 20), with channels first, become frames of (20, 20, 3); "
             "the run's 5,000 steps will take 6 MB of memory"
@@ -102,5 +107,5 @@ def test_collected_images_are_stored_as_frames_and_can_be_trained_on(tmp_path):
     assert np.unique(frames).tolist() == [51, 255]
     bindings = f"SimPLe.initial_episodes={str(tmp_path / 'data')!r}", "SimPLe.n_epochs=1"
     idle = "world_model/Trainer.first_steps=0", "Dreams.iterations=0"
-    simple_rl.train([], tmp_path / "run", bindings=[*FEW_STEPS, *bindings, *idle], env=CATCH)
+    simple_rl.train("images", tmp_path / "run", bindings=[*FEW_STEPS, *bindings, *idle], env=CATCH)
     assert sum(each.steps for each in episodes(tmp_path / "run")) == 40 + 24

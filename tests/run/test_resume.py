@@ -19,10 +19,11 @@ from tests import probes
 from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny, unjudged
 
 
-def test_a_crash_at_each_write_point(finished_run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_crash_at_each_write_point(finished_run, tmp_path, monkeypatch, stride):
     sites = crash_sites(monkeypatch, tmp_path / "run")
     assert len(sites) > 8 * 5  # Each of the eight modes writes at five points or more.
-    for site in [tmp_path / "run", *sites]:
+    for site in [tmp_path / "run", *sites[::stride]]:
         train_tiny(site)
         assert not differences(site, finished_run), site
         assert not list(site.rglob("*.partial"))
@@ -43,6 +44,7 @@ CLONED_REINFORCE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bindings", [SERIALIZED_DQN, CLONED_REINFORCE], ids=["dqn", "reinforce"])
 def test_crashes_with_each_other_model_and_learner(bindings, finished_run, tmp_path, monkeypatch):
     bindings = [line.format(source=str(finished_run)) for line in bindings]

@@ -171,7 +171,7 @@ def test_another_schedule_needs_only_the_store_and_the_learners_modes(tmp_path):
         return jax.tree.leaves(jax.device_get(state))
 
     def append(data):
-        thread = threading.Thread(target=data.replay.extend, args=([episodes[1]],))
+        thread = threading.Thread(target=store.add, args=(EpisodeId(1, 0, 0), episodes[1]))
         thread.start()
         thread.join()
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from simple_rl import Checkpoints
 from tests.support import GENERAL, PROBES, ROOT, cli, rows, train_tiny
@@ -57,6 +58,7 @@ def start(count, own, other):
     return process
 
 
+@pytest.mark.slow
 def test_one_and_four_devices_agree_resume_each_other_and_learn(tmp_path):
     one, four = tmp_path / "one", tmp_path / "four"
     with start(1, one, four) as first, start(4, four, one) as second:
@@ -70,6 +72,7 @@ def test_one_and_four_devices_agree_resume_each_other_and_learn(tmp_path):
         assert before < -25 < -13 < after
 
 
+@pytest.mark.slow
 def test_general_agrees_on_one_and_four_devices(tmp_path):
     one, four, short = tmp_path / "one", tmp_path / "four", "SimPLe.n_epochs=2"
     train_tiny(one, short, config=[GENERAL])

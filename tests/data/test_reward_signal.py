@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from simple_rl.analysis import evidence
+from simple_rl.data.reward_signal import informative_steps
 
 
 @pytest.mark.parametrize(
@@ -26,4 +26,4 @@ from simple_rl.analysis import evidence
 def test_a_cost_on_effort_is_no_evidence(paid, expected):
     actions = np.random.default_rng(0).uniform(-1, 1, (1000, 2)).astype(np.float32)
     rewards = np.float32(paid(actions, np.isin(np.arange(1000), [400, 700, 999])))
-    assert evidence(rewards, actions, has_endings=False) == expected
+    assert informative_steps(rewards, actions, has_endings=False) == expected

@@ -15,6 +15,7 @@ from simple_rl.core.errors import Error
 Command = TypeVar("Command", bound=Callable[..., None])
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
+CONTROLLER = "file.py:name, module:name, a policy file or a run"
 
 config_option = click.option(
     "--config",
@@ -57,6 +58,7 @@ def program() -> None:
 @set_option
 @env_option()
 @log_option()
+@click.option("--baseline", metavar="CONTROLLER", help=f"To start from and to beat: {CONTROLLER}.")
 @seed_option
 @click.option("--steps", type=COUNT, help="The budget of real steps. A larger one extends the run.")
 @click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
@@ -76,7 +78,7 @@ def train(**options: Any) -> None:
 @env_option(required=True)
 @click.option("--steps", type=COUNT, required=True, help="How many real steps to record.")
 @click.option("--output-dir", type=PATH, required=True, help="Where to keep them.")
-@click.option("--policy", type=PATH, help="A policy file or a run. Default: random actions.")
+@click.option("--policy", metavar="CONTROLLER", help=f"{CONTROLLER}. Default: random actions.")
 @seed_option
 @set_option
 def collect(**options: Any) -> None:
@@ -124,6 +126,7 @@ def evaluate(run_or_policy: Path, video: Path | None, as_json: bool, **options: 
     with _chatter_aside(), filming(video) as on_frame:
         result = scoring.evaluate(run_or_policy, on_frame=on_frame, **options)
     summary = "return {mean_return:.2f} ± {std_return:.2f} over {episodes} episodes"
+    summary += ", success rate {success_rate:.0%}" * ("success_rate" in result)
     click.echo(json.dumps(result) if as_json else summary.format(**result, **options))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from simple_rl.analysis.model_env import load_world
     from simple_rl.analysis.prediction import load_model
+    from simple_rl.analysis.recorded import load_episodes
     from simple_rl.api import train
     from simple_rl.core.errors import Error, Interrupted, UsageError
     from simple_rl.policies.saved import load_policy
@@ -21,6 +22,7 @@ __all__ = [
     "Interrupted",
     "Restarter",
     "UsageError",
+    "load_episodes",
     "load_model",
     "load_policy",
     "load_world",
@@ -33,6 +35,7 @@ _MODULES = {
     "Interrupted": "core.errors",
     "Restarter": "storage.restarter",
     "UsageError": "core.errors",
+    "load_episodes": "analysis.recorded",
     "load_model": "analysis.prediction",
     "load_policy": "policies.saved",
     "load_world": "analysis.model_env",

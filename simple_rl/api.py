@@ -12,10 +12,11 @@ from simple_rl.core.errors import Error, UsageError
 from simple_rl.core.signals import stop
 from simple_rl.envs import making
 from simple_rl.envs.pool import PoolCache
-from simple_rl.envs.stepping import random_behavior
+from simple_rl.envs.stepping import controller_behavior, random_behavior
 from simple_rl.export import writing
 from simple_rl.policies.saved import Period, load_policy, with_verdict
-from simple_rl.run import changes, request, schedule
+from simple_rl.run import background, changes, request, schedule
+from simple_rl.run.baseline import FROM_PYTHON, anchored, is_code, loader
 from simple_rl.run.opening import opened
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
@@ -40,6 +41,7 @@ def train(
     callback: schedule.Callback | None = None,
     steps: int | None = None,
     log: PathLike | Sequence[PathLike] = (),
+    baseline: PathLike | Callable[..., Any] | None = None,
     ray: str | None = None,
     on_finding: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
@@ -55,24 +57,31 @@ def train(
       callback: gets each finished epoch's number and score, and returns True to stop there.
       steps: the budget of real steps. A larger one extends the run.
       log: a plant's log or several, with an env or without. `Log` names the columns.
+      baseline: the controller to start from and to beat: a function or a class, `file.py:name`,
+        `module:name`, a policy file or a run.
       ray: the address of a Ray cluster, on which the envs then run.
       on_finding: gets each sentence of the verdict.
     """
     sources = [config] if isinstance(config, str | os.PathLike) else config
     lines = [bindings] if isinstance(bindings, str) else bindings
     logs = [log] if isinstance(log, str | os.PathLike) else log
+    handed_over = baseline if callable(baseline) else None
+    name = FROM_PYTHON if callable(baseline) else os.fspath(baseline) if baseline else None
     with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as pools:
         asked = sources, output_dir, seed, lines, env, steps, logs
-        resolved, directory = request.requested(*asked, pools=pools)
+        resolved, directory = request.requested(*asked, pools=pools, controller=name)
         if resolved.settings.recording:
             raise UsageError(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
         names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
-        with opened(resolved, directory, pools, accept_changes, names_data=names_data) as begun:
+        settings, named = resolved.settings, resolved.settings.baseline.controller
+        load = loader(named, handed_over) if named else None
+        with opened(resolved, directory, pools, accept_changes, None, names_data, load) as begun:
             if begun:
-                schedule.train(*begun, callback)
+                in_turns = settings.env.repeatable or settings.offline
+                (schedule if in_turns else background).train(*begun, callback)
             pools.close()
             _conclude(directory, on_finding)
     return status(directory)
@@ -92,9 +101,10 @@ def collect(
         *("SimPLe.model=None", "Eval.episodes=0"),
     ]
     with stop.listening(), closing(PoolCache()) as pools:
-        loaded = load_policy(policy) if policy else None
+        code = anchored(str(policy), Path()) if policy and is_code(str(policy)) else None
+        loaded = load_policy(policy) if policy and not code else None
         # The policy's checksum is a setting of the run, so that another cannot resume it.
-        only_collecting.append(f"SimPLe.recording={loaded.name if loaded else 'random'!r}")
+        only_collecting.append(f"SimPLe.recording={loaded.name if loaded else code or 'random'!r}")
         images = loaded and loaded.codecs.observation.images
         seeing = (
             [f"Images.{key}={value!r}" for key, value in vars(images).items()] if images else []
@@ -102,11 +112,14 @@ def collect(
         sources = ["base"] if loaded and not images else []
         asked = sources, output_dir, seed, [*seeing, *bindings, *only_collecting], env
         resolved, directory = request.requested(*asked, pools=pools, recording=True)
-        with opened(resolved, directory, pools, acting=loaded.codecs if loaded else None) as begun:
+        acting, load = loaded.codecs if loaded else None, loader(code) if code else None
+        with opened(resolved, directory, pools, acting=acting, load_controller=load) as begun:
             if begun:
                 run, state = begun
-                behavior = loaded.behavior if loaded else random_behavior(run.codecs.layouts.action)
-                schedule.record(run, state, behavior)
+                unloaded = (
+                    controller_behavior if code else random_behavior(run.codecs.layouts.action)
+                )
+                schedule.record(run, state, loaded.behavior if loaded else unloaded)
     return status(directory)
 
 

@@ -31,6 +31,8 @@ from simple_rl.trainer.devices import key_at
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.gin")
 GENERAL = str(ROOT / "tests" / "tiny_general.gin")
+PLANT = str(ROOT / "tests" / "tiny_plant.gin")
+PLANTS = ROOT / "tests" / "plants.py"
 PROBES = ROOT / "tests" / "probes.py"
 PROGRAM = [sys.executable, "-m", "simple_rl_cli"]
 

@@ -56,6 +56,10 @@ class Algorithm(abc.ABC):
         """The policy that collects. `agent.policy` is the one that is evaluated and exported."""
         return agent.policy
 
+    def after_cloning(self, agent: Agent) -> Agent:
+        """For a learner whose own networks share a part with the policy."""
+        return agent
+
     def first_networks(self, policy: Any, layouts: Layouts, generator: np.random.Generator) -> Any:
         """The first weights of networks of its own, such as critics. Called on the host."""
         return None

@@ -1,4 +1,4 @@
-"""Behavioural cloning: it minimises `-log pi(a | s)` over recorded actions."""
+"""Behavioural cloning: supervised learning of the expert's actions, by `Policy.cloning_loss`."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 from simple_rl.config.binding import part
 from simple_rl.config.types import Count, Share, Size
 from simple_rl.data.batches import Batch, WindowSampler
-from simple_rl.policies.actor_critic import ActorCritic
+from simple_rl.policies.policy import Policy
 from simple_rl.trainer.tasks import Optimizer, Task, Terms
 
 
@@ -19,10 +19,8 @@ class Cloning:
     final_rate: Share = 0.2  # The rate falls linearly to this share of itself.
 
     def task(self, frames: int) -> Task:
-        return Task(_loss, WindowSampler("training", self.batch_size, frames), self.optimizer)
+        return Task(_loss, WindowSampler("expert", self.batch_size, frames), self.optimizer)
 
 
-def _loss(policy: ActorCritic, batch: Batch, keys: PRNGKeyArray) -> Terms:
-    actions, _ = policy(batch.history)
-    taken = policy.choice(batch.actions[:, 0], batch.history)
-    return {"loss": -actions.log_probability(taken), "entropy": actions.entropy()}
+def _loss(policy: Policy, batch: Batch, keys: PRNGKeyArray) -> Terms:
+    return policy.cloning_loss(batch.history, batch.actions[:, 0])

@@ -12,14 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from simple_rl.agents.rollout import ClosedLoop, rollout, where
+from simple_rl.data.batches import History
 from simple_rl.models.model import Prediction
 from simple_rl.models.simulator import Dream, Simulator
 from simple_rl.nets.layers import Normalizer
+from simple_rl.policies.controller import ControllerNetwork
+from simple_rl.policies.distributions import Noise
 from simple_rl.spaces.action_filter import FREE
 
 BEYOND = 0.6  # In standard deviations: how far a setpoint may lie from a logged reading.
 LIMIT_REACH = 2.0  # The same, for a limit that is to be tried as a setpoint.
 SETPOINT_JUMPS, LOAD_JUMPS = 1.3, 0.7  # Expected in a dream.
+LATE_SHARE = 0.3  # Of the plants, those whose actuators act a step late.
 
 
 class PlantState(NamedTuple):
@@ -50,6 +55,29 @@ class RandomizedPlant:
 
     simulator: Simulator
     actions: Normalizer
+
+    def dreams(
+        self, policy: ControllerNetwork, key: PRNGKeyArray, shape: tuple[int, int], mismatch: float
+    ) -> tuple[ClosedLoop, Events]:
+        """For [time, batch]: where they begin, and what befalls them.
+
+        Half the loops get a burn-in, or the policy could count on a fresh memory.
+        """
+        keys, count, world = iter(jax.random.split(key, 7)), shape[1], self.simulator
+        rows = world.starts(next(keys), count)
+        history = world.buffer.table.history(rows, policy.frames)
+        known = jax.random.bernoulli(next(keys), 0.5, (count, 1, 1))
+        actions = jnp.where(known, history.actions, policy.layout.blank)
+        carry = policy.begin(History(history.observations, actions))
+        gain, load = mismatch * jax.random.normal(next(keys), (2, *carry.previous.shape))
+        late = jax.random.bernoulli(next(keys), LATE_SHARE, (count, 1))
+        state = PlantState(world.at(rows), carry.previous, jnp.exp(gain), load, late)
+        fresh, noise = ClosedLoop(state, carry), Noise.none(policy.layout, *shape)
+        first, events = (
+            self.events(next(keys), shape, mismatch, policy.observations) for _ in range(2)
+        )
+        later, _ = rollout(policy, self.eventful_step, fresh, noise, first)
+        return where(jax.random.bernoulli(next(keys), 0.5, (count,)), later, fresh), events
 
     def step(
         self, state: PlantState, action: Float[Array, "batch action"], key: PRNGKeyArray

@@ -45,7 +45,7 @@ CRITIC_UPDATES = 2  # In an iteration, for one of the actor.
 TARGET_RATE = 0.04
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
-EXPLORATION_HALF_LIFE = 1000  # Real steps.
+EXPLORATION_HALF_LIFE, IMITATION_HALF_LIFE = 1000, 3000  # Real steps.
 # Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
 EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.5, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
@@ -95,6 +95,7 @@ class SAC(Algorithm):
     persistence: Share = 0.95  # The chance that a trusted dream goes on in the next iteration.
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
     penalty: Weight = 0.3  # A cost in the same units, which stays.
+    imitation: Weight = 1.0  # Of the cloning loss, where there is an expert. It decays.
     final_rate: Share = 0.3  # Within each epoch the actor's rate falls to this share of itself.
 
     def replays(self, new_steps: int, earlier_steps: int) -> int:
@@ -104,6 +105,10 @@ class SAC(Algorithm):
     def explorer(self, agent: Agent) -> SquashedActor:
         actor: SquashedActor = jax.tree.map(operator.add, agent.policy, agent.memory.actor_offset)
         return actor
+
+    def after_cloning(self, agent: Agent) -> Agent:
+        critics = dataclasses.replace(agent.memory.critics, encoder=agent.policy.encoder)
+        return agent._replace(memory=agent.memory._replace(critics=critics, targets=critics))
 
     def first_networks(
         self, policy: SquashedActor, layouts: Layouts, generator: np.random.Generator
@@ -144,7 +149,8 @@ class SAC(Algorithm):
 
         def objective(actor: SquashedActor) -> Any:
             ours = dataclasses.replace(values, policy=actor)
-            return self._actor_loss(ours, experience, memory, actor_key)
+            loss, outputs = self._actor_loss(ours, experience, memory, actor_key)
+            return loss + self._imitation(actor, real, jax.random.fold_in(actor_key, 1)), outputs
 
         gradients, (entropies, report, expansion) = jax.grad(objective, has_aux=True)(policy)
         task, rate = self._actor_task, clock.rate_factor
@@ -211,6 +217,17 @@ class SAC(Algorithm):
         report["trust"] = memory.trust.of(jnp.ones(()))
         return -value, ActorOutputs(entropies, report, found)
 
+    def _imitation(self, actor: SquashedActor, real: Buffer, key: PRNGKeyArray) -> Any:
+        """Keeps the actor near the expert until the critics know better, as in DAPG (Rajeswaran et
+        al., 2018).
+        """
+        if real.expert is None:
+            return 0.0
+        rows = real.expert.draw(key, self.batch_size // 2)
+        terms = actor.cloning_loss(real.table.history(rows, actor.frames), real.table.actions[rows])
+        own_steps = jnp.maximum(real.steps.size - real.expert.size, 0)
+        return self.imitation * 0.5 ** (own_steps / IMITATION_HALF_LIFE) * jnp.mean(terms["loss"])  # type: ignore[arg-type]
+
     def _curiosity(self, real: Buffer) -> Float[Array, ""]:
         """The weight of novelty in a dreamed reward: a bonus that decays, less a penalty."""
         return TYPICAL_REWARD * (
@@ -255,8 +272,8 @@ def averaged(
 
 
 def _exploration_weight(real: Buffer) -> Float[Array, ""]:
-    """From 1, it halves with every so many informative steps. Offline it is 0."""
-    online = real.steps.size > real.steps.initial_size
+    """From 1, it halves with every so many informative steps. Offline or with an expert it is 0."""
+    online = (real.steps.size > real.steps.initial_size) & (real.expert is None)
     return online * 0.5 ** (real.evidence / EXPLORATION_HALF_LIFE)
 
 

@@ -102,6 +102,14 @@ def dreams(evidence: Evidence) -> list[Finding]:
     return [Finding("underrated", f"The model underrates the policy: {figures}.")]
 
 
+def lateness(evidence: Evidence) -> list[Finding]:
+    late = int(sum(series(evidence.rows, "collect", "late_steps").values()))
+    text = f"The env had to wait for {counted(late, 'step')}, which were left out of training."
+    return [Finding("weak" if late > evidence.steps["training"] / 100 else "late", text)] * bool(
+        late
+    )
+
+
 def readings(checks: ModelChecks) -> list[Finding]:
     """The validation, for each of a log's readings in its own units."""
     if not (runs := checks.validation):

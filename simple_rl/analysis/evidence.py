@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float
 
+from simple_rl.analysis.baseline import BaselineRecord
 from simple_rl.analysis.comparison import Score, Scores, cap
 from simple_rl.analysis.off_policy import Estimate, estimate
 from simple_rl.analysis.step_response import step_responses
@@ -19,6 +20,7 @@ from simple_rl.analysis.validation import Validation, validate
 from simple_rl.core.errors import UsageError
 from simple_rl.data.store import INITIAL, EpisodeStore
 from simple_rl.policies.saved import load_policy
+from simple_rl.run.baseline import Baseline
 from simple_rl.run.settings import stored, stored_codecs, stored_config
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
@@ -41,6 +43,7 @@ class Evidence:
     repeatable: bool = True
     log: dict[str, Any] | None = None  # As `Manifest.log`.
     has_policy: bool = True
+    baseline: BaselineRecord | None = None
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Evidence":
@@ -60,17 +63,26 @@ class Evidence:
                 evaluated[x["epoch"]].append(score)
         rows = [x for x in rows if x["mode"] != "eval" or x["epoch"] in evaluated]
         latest = max(series(rows, "eval", "return"), default=-1)
-        # Unless it was cloned or loaded, the first epoch's policy knows nothing.
-        if not config.value("Cloning.steps") and not config.value("SimPLe.recording"):
+        # Unless it was cloned or loaded, the first epoch's policy knows nothing. Its episodes are a
+        # fair reference if evaluation has no scenario of its own.
+        others = "Cloning.steps", "SimPLe.recording", "Eval.reset_options", "Eval.kwargs"
+        if not any(map(config.value, others)):
             reference += collected.get(0, [])
         if facts and evaluated[latest]:
             longest = max(score.length for score in evaluated[latest])
             reference = _logged(store, longest) if _pays_alike(directory, store) else []
         steps = {
-            "training": counters.real_steps,
+            "training": counters.real_steps + counters.steps_ahead,
             "evaluation": counters.eval_steps,
             "taking up unfinished episodes": counters.repeated_steps,
         }
+        baseline = None
+        if config.value("Baseline.controller"):
+            settings = Baseline(test_signal=config.value("Baseline.test_signal"))
+            last = [x for x in scores if x["epoch"] + 1 == Manifest.read(directory).n_epochs]
+            baseline = BaselineRecord.read(
+                store, counters.collected[0], settings, last, counters.cleared
+            )
         return cls(
             *(rows, steps, evaluated[latest], reference, collected),
             clipped=bool(config.value("SimPLe.reward_clip")),
@@ -78,6 +90,7 @@ class Evidence:
             repeatable=config.value("Env.repeatable") is not False,
             log=facts,
             has_policy=directory.policy.exists(),
+            baseline=baseline,
         )
 
     @property

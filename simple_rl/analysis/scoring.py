@@ -43,7 +43,11 @@ def evaluate(
     settings, limit = policy.env, Eval.max_steps
     if Path(path).is_dir():
         run = stored(RunDirectory.existing(path)).settings
-        settings, limit = run.env, run.eval.max_steps
+        options = (
+            run.env.reset_options if run.eval.reset_options is None else run.eval.reset_options
+        )
+        scenario: Any = {"kwargs": run.env.kwargs | run.eval.kwargs, "reset_options": options}
+        settings, limit = dataclasses.replace(run.env, **scenario), run.eval.max_steps
     elif settings.id and making.names_code(settings.id):
         settings = dataclasses.replace(settings, id=None)
     if env is not None and env != settings.id:
@@ -78,6 +82,7 @@ def evaluate(
         "std_return": float(np.std(returns)),
         "returns": returns,
         "lengths": [score["length"] for score in scores],
+        **evaluator.info_of(scores),
     }
 
 
@@ -85,8 +90,12 @@ class _Filmed:
     def __init__(self, env: EnvClient, on_frame: Callable[[Any], None]) -> None:
         self._env, self._on_frame = env, on_frame
 
-    def reset(self, *, seed: int) -> Any:
-        return self._env.reset(seed=seed)
+    @property
+    def signals(self) -> dict[str, Any]:
+        return self._env.signals
+
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> Any:
+        return self._env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         result = self._env.step(action)

@@ -1,15 +1,16 @@
 """The verdict: whether the policy beats its reference, in plain words. It errs toward doubt.
 
-The reference is the logged controller, or else random actions. The comparison is measured where
-there is an env, and otherwise estimated in the model.
+The reference is the baseline, else the logged controller, else random actions. The comparison is
+measured where there is an env, and otherwise estimated in the model.
 """
 
 import math
 
 import numpy as np
 
+from simple_rl.analysis import baseline
 from simple_rl.analysis.comparison import Comparison, Scores, cap, reward_per_step, terminated_share
-from simple_rl.analysis.diagnostics import doubts, dreams, forecasts, readings, trend
+from simple_rl.analysis.diagnostics import doubts, dreams, forecasts, lateness, readings, trend
 from simple_rl.analysis.evidence import Evidence, ModelChecks
 from simple_rl.analysis.findings import Finding, counted, endings, over_horizon, scored
 from simple_rl.analysis.off_policy import Estimate
@@ -36,7 +37,11 @@ def verdict(evidence: Evidence, checks: ModelChecks | None) -> list[Finding]:
     if not evidence.has_env:
         return estimated(evidence, checks)
     curves = checks.validation.curves if checks and checks.validation else {}
-    findings = [measured(evidence), trend(evidence), *forecasts(curves), *dreams(evidence)]
+    if record := evidence.baseline:
+        course = [*baseline.cost(record), *baseline.takeovers(record), *forecasts(curves)]
+    else:
+        course = [trend(evidence), *forecasts(curves), *dreams(evidence)]
+    findings = [measured(evidence), *course, *lateness(evidence)]
     parts = " and ".join(f"{count:,} on {what}" for what, count in evidence.steps.items() if count)
     spent = f"It spent {sum(evidence.steps.values()):,} real steps in all"
     findings.append(Finding("steps", f"{spent}: {parts}." if parts else f"{spent}."))
@@ -45,6 +50,8 @@ def verdict(evidence: Evidence, checks: ModelChecks | None) -> list[Finding]:
 
 
 def measured(evidence: Evidence) -> Finding:
+    if evidence.baseline:
+        return baseline.outcome(evidence.baseline)
     if not evidence.evaluated:
         return Finding("unknown", "The policy has not been evaluated, so it may be no good.")
     found = Comparison.of(evidence.evaluated, evidence.reference)
@@ -158,6 +165,9 @@ def _advice(evidence: Evidence, outcome: Verdict | None, kinds: set[str]) -> str
     more = f"train on with --steps {2 * steps}" if steps else "log more, and more varied, steps"
     if outcome is None:
         return "Next, score it with `simple-rl evaluate`."
+    if record := evidence.baseline:
+        hopeful = outcome == "not shown" and not record.standing.trips
+        return f"Next, train on with --steps {2 * sum(evidence.steps.values())}." * hopeful or None
     if "ending pays" in kinds:
         return "Next, if ending early is a failure, make the reward charge for it."
     if outcome != "better" and (reward := _only_reward(evidence)) is not None:

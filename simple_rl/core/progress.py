@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-SHOWN = ("return", "loss", "held_out_loss", "dreamed_return", "entropy", "trust")
+SHOWN = (
+    *("return", "baseline_return", "success_rate", "freedom", "takeover_steps", "late_steps"),
+    *("loss", "held_out_loss", "dreamed_return", "entropy", "trust", "expected_gain", "cleared"),
+)
 FIRST_WAIT, LONGEST_WAIT = 5.0, 60.0  # Seconds between the lines that stand in for a bar.
 
 

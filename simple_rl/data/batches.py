@@ -122,6 +122,7 @@ class Table(NamedTuple):
     held_out: Bool[Array, " capacity"]
     # Where a log has bad readings. `observations` holds the last good one, as a controller would.
     missing: Bool[Array, "capacity size"] | None
+    expert: Bool[Array, " capacity"]  # Whether the action is a demonstration's, or the baseline's.
     # The index, which each buffer gets afresh.
     remaining: Int[Array, " capacity"] = None  # type: ignore[assignment] # Steps to the end.
     position: Int[Array, " capacity"] = None  # type: ignore[assignment] # In `order`.
@@ -207,6 +208,9 @@ class Buffer(NamedTuple):
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.
     reward_spread: Float[Array, ""]  # How much a step's reward can be expected to vary.
     penalty: ConstraintPenalty | None = None
+    # In a run that imitates: the expert's steps, and the range of the readings that they had.
+    expert: Sampler | None = None
+    expert_range: Float[Array, "2 reals"] | None = None
 
     def penalized(self) -> "Buffer":
         """With the rewards that a learner is to go by."""
@@ -220,7 +224,7 @@ class Buffer(NamedTuple):
 class WindowSampler:
     """A source of batches for the trainer, whose data is a `Buffer`."""
 
-    split: Literal["training", "held_out"]
+    split: Literal["training", "held_out", "expert"]
     size: int
     frames: int
     steps: int = 1

@@ -1,12 +1,26 @@
 """Episodes in the env's own units."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.storage.archive import Arrays
+
+# A step's notes are numbers that only some steps have. They are stored as arrays, NaN elsewhere.
+INFO, FLAGS = "info/", "flags/"  # What the env said of the step, and what we did.
+SUCCESS = f"{INFO}is_success"
+BASELINE = f"{FLAGS}baseline"  # The baseline chose the action.
+TAKEOVER = f"{FLAGS}takeover"  # It did so in the place of a candidate on trial.
+FREEDOM = f"{FLAGS}freedom"  # In a trial: how far the candidate could depart from the baseline.
+TEST_SIGNAL = f"{FLAGS}test_signal"  # Its amplitude, while it was on.
+INTERVENED = f"{FLAGS}intervened"  # The env applied another action than ours.
+LATE = f"{FLAGS}late"  # A real system had to wait for the action.
+
+
+def is_note(name: str) -> bool:
+    return name.startswith((INFO, FLAGS))
 
 
 class Step(NamedTuple):
@@ -16,6 +30,7 @@ class Step(NamedTuple):
     next_observation: Arrays
     terminated: bool
     truncated: bool  # By the env itself, as at its time limit.
+    notes: Mapping[str, float] = {}
 
 
 class EpisodeBatch(NamedTuple):
@@ -43,6 +58,8 @@ class EpisodeBatch(NamedTuple):
         arrays = {"rewards": np.array([step.reward for step in steps])}
         for values in (observations, [step.action for step in steps]):
             arrays |= {name: np.stack([value[name] for value in values]) for name in values[0]}
+        for name in sorted({name for step in steps for name in step.notes}):
+            arrays[name] = np.array([step.notes.get(name, np.nan) for step in steps])
         return cls.one(arrays, steps[-1].terminated, steps[-1].truncated)
 
     @classmethod
@@ -52,7 +69,10 @@ class EpisodeBatch(NamedTuple):
         arrays = {
             name: np.concatenate([array, *(x.arrays[name][_extra_row(name) :] for x in rest)])
             for name, array in first.arrays.items()
+            if not is_note(name)
         }
+        for name in sorted({name for x in segments for name in x.arrays if is_note(name)}):
+            arrays[name] = np.concatenate([x.note(name) for x in segments])
         whole = cls.one(arrays, segments[-1].terminated[0], segments[-1].truncated[0])
         return whole._replace(continues=first.continues, stream=first.stream)
 
@@ -67,6 +87,9 @@ class EpisodeBatch(NamedTuple):
     @property
     def steps(self) -> int:
         return len(self.arrays["rewards"])
+
+    def note(self, name: str) -> NDArray[np.float64]:
+        return self.arrays[name] if name in self.arrays else np.full(self.steps, np.nan)
 
     def positions(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each step: the row of the observation before it, and its number in its episode."""

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, MultiBinary
 from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError, missing_extra, suggestion
-from simple_rl.data.episodes import EpisodeBatch, joined
+from simple_rl.data.episodes import EpisodeBatch, is_note, joined
 from simple_rl.data.split import HELD_OUT
 from simple_rl.data.store import EpisodeStore
 from simple_rl.spaces import images, structure
@@ -73,9 +73,8 @@ def _checked(batches: Iterable[EpisodeBatch], codecs: Codecs) -> Iterator[Episod
 
     waiting, size = [], 0
     for batch in (each for each in batches if each.steps):
-        waiting.append(
-            batch._replace(arrays={x: y for x, y in batch.arrays.items() if x != HELD_OUT})
-        )
+        kept = {x: y for x, y in batch.arrays.items() if x != HELD_OUT and not is_note(x)}
+        waiting.append(batch._replace(arrays=kept))
         size += sum(array.nbytes for array in batch.arrays.values())
         if size > BATCH_BYTES:
             yield merged()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from simple_rl.core.machine import check_memory
 from simple_rl.data.batches import Buffer, ConstraintPenalty, Sampler, Table
-from simple_rl.data.episodes import EpisodeBatch
+from simple_rl.data.episodes import BASELINE, INTERVENED, LATE, EpisodeBatch
 from simple_rl.data.reward_signal import informative_steps
 from simple_rl.data.split import HELD_OUT, HeldOut
 from simple_rl.data.statistics import Statistics, Summary
@@ -18,7 +18,7 @@ from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.fields import LARGEST
 from simple_rl.spaces.layouts import frame_of, vector_of
 
-EARLY_ROWS = 2000
+EARLY_ROWS, SAMPLED_OUTCOMES = 2000, 2000
 MOST_MEASURED = 200_000  # Steps of a log, from which its statistics are taken.
 USUAL_LENGTH = 500  # Episodes that terminate, under no time limit, may well grow this long.
 
@@ -40,8 +40,11 @@ class Replay:
         recency: float = 0.0,
         time_limit: int | None = None,
         bad_readings: Literal["none", "masked", "avoided"] = "none",
+        tracking: bool = False,
+        imitates: bool = False,
     ) -> None:
-        """Makes room for `steps` steps."""
+        """Makes room for `steps` steps. Under `tracking`, the reward is minus the errors."""
+        self._tracking, self._imitates = tracking, imitates
         self._codecs, self._held_out, self._initial_share = codecs, held_out, initial_share
         self.rows = self.steps = self._initial_rows = self._episodes = 0
         self._reward_clip, self._recency, self._time_limit = reward_clip, recency, time_limit
@@ -51,7 +54,7 @@ class Replay:
         # same length share compiled code. Frames are dear, and get more room only if they must.
         ample = 1 << (2 * max(steps, 1) - 1).bit_length()
         capacity = steps * 5 // 4 + 64 if codecs.observation.images else ample
-        self._table, self._episode, self._is_step = self._empty(capacity, steps)
+        self._table, self._episode, self._is_step, self._is_late = self._empty(capacity, steps)
 
     def extend(
         self,
@@ -60,15 +63,15 @@ class Replay:
         relabel: Callable[[EpisodeBatch], Iterable[EpisodeBatch]] | None = None,
     ) -> None:
         for batch in self._held_out.split(batches, self.steps):
-            self._append(batch)
+            self._append(batch, initial)
             self.steps += batch.steps
             self._last_rows[batch.stream] = self.rows - 1
             for copy in relabel(batch) if relabel else ():
-                self._append(copy)
+                self._append(copy, expert=False)
         if initial:
             self._initial_rows = self.rows
 
-    def _append(self, batch: EpisodeBatch) -> None:
+    def _append(self, batch: EpisodeBatch, expert: bool) -> None:
         (steps, ages), lengths, first = batch.positions(), batch.lengths, self.rows
         steps, lasts = first + steps, first + np.cumsum(lengths + 1) - 1
         self._make_room(end := int(lasts[-1]) + 1)
@@ -88,6 +91,8 @@ class Replay:
         table.terminated[lasts - 1] = batch.terminated
         table.age[steps], table.age[lasts] = age + ages, age + lengths
         table.held_out[steps], self._is_step[steps] = batch.arrays[HELD_OUT], True
+        table.expert[steps] = expert | (batch.note(BASELINE) == 1) | (batch.note(INTERVENED) == 1)
+        self._is_late[steps] = batch.note(LATE) == 1
         self._episode[first:end] = episode + np.repeat(np.arange(len(lengths)), lengths + 1)
         self.rows, self._episodes = end, max(self._episodes, int(episode) + len(lengths))
 
@@ -107,16 +112,17 @@ class Replay:
             age=column((), np.int32),
             held_out=column((), bool),
             missing=None if self._bad_readings == "none" else column((observation.size,), bool),
+            expert=column((), bool),
         )
-        return table, column((), np.int32), column((), bool)
+        return table, column((), np.int32), column((), bool), column((), bool)
 
     def _make_room(self, rows: int) -> None:
         if rows > len(self._episode):
-            old = (self._table, self._episode, self._is_step)
+            old = (self._table, self._episode, self._is_step, self._is_late)
             new = self._empty(2 * rows, self.steps)
             for before, after in zip(*map(jax.tree.leaves, (old, new)), strict=True):
                 after[: self.rows] = before[: self.rows]
-            self._table, self._episode, self._is_step = new
+            self._table, self._episode, self._is_step, self._is_late = new
 
     def buffer(self) -> Buffer:
         """Of the rows so far. It shares their memory, and reads none that are appended later."""
@@ -127,19 +133,21 @@ class Replay:
         scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
         has_endings = table.terminated.any()
         length = self._time_limit or max(self.longest_episode, USUAL_LENGTH * has_endings, 1)
-        usable = is_step
+        # More time passed in a late step than its row can say.
+        timely = usable = is_step & ~self._is_late if (is_step > self._is_late).any() else is_step
         if self._bad_readings == "avoided":
-            usable = is_step & ~np.roll(table.missing.any(1), -1) & ~table.missing.any(1)
+            usable = usable & ~np.roll(table.missing.any(1), -1) & ~table.missing.any(1)
         # A well-kept loop logs small errors, but a setpoint may go wherever the reading has been.
         tracked = [dimension for dimension, *_ in self._codecs.observation.layout.tracks]
-        varying = table.observations[: self.rows, tracked] if tracked else trained_on[:, None]
+        tracking = tracked and self._tracking
+        varying = table.observations[: self.rows, tracked] if tracking else trained_on[:, None]
         spread = _floats((varying.std(0).sum() if len(varying) else 0) or scale)
         return Buffer(
             table,
             training=self._sampler(usable & ~table.held_out, self._recency),
             held_out=self._sampler(usable & table.held_out, self._recency),
             beginnings=self._sampler(is_step & (table.age == 0), self._recency),
-            steps=self._sampler(is_step, recency=0),
+            steps=self._sampler(timely, recency=0),
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
             evidence=_floats(informative_steps(rewards, actions, has_endings)),
@@ -148,7 +156,24 @@ class Replay:
             episode_length=_floats(length),
             reward_spread=spread,
             penalty=self._penalty(max(scale, spread)),
+            expert=self._sampler(table.expert, recency=0) if self._imitates else None,
+            expert_range=self.range_of(table.expert) if self._imitates else None,
         )
+
+    def range_of(self, steps: NDArray[np.bool_] | None = None) -> Any:
+        """[2, reals]: the lowest and highest readings before and after these steps, or else all."""
+        rows, layout = (
+            np.flatnonzero(self._is_step if steps is None else steps),
+            self._codecs.observation.layout,
+        )
+        if not (layout.reals and len(rows)):
+            return np.zeros((2, layout.reals), np.float32)
+        seen = vector_of(self._table.observations)[np.union1d(rows, rows + 1), : layout.reals]
+        return np.stack([seen.min(0), seen.max(0)])
+
+    @property
+    def expert_rewards(self) -> NDArray[np.float32]:
+        return np.asarray(self._table.rewards[self._table.expert])
 
     def _indexed(self) -> Any:
         """The table, with a fresh index of the order of time."""
@@ -202,12 +227,14 @@ class Replay:
             touched = np.union1d(rows, rows + 1)
             missing = table.missing[: self.rows, : layout.reals]
             reals = np.where(missing, np.float32("nan"), reals[: self.rows])
+        sample = rows[:: len(rows) // SAMPLED_OUTCOMES + 1]
         return Statistics(
             observations=Summary.of(reals[touched]),
             changes=Summary.of(reals[rows + 1] - reals[rows]),
             rewards=Summary.of(table.rewards[rows, None]),
             actions=Summary.of(table.actions[rows, : self._codecs.action.layout.reals]),
             frames=frames,
+            outcomes=np.column_stack([reals[sample + 1], table.rewards[sample]]),
         )
 
 

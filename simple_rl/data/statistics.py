@@ -15,6 +15,7 @@ class Summary(NamedTuple):
     high: NDArray[np.float64]
     resting: Any = 0.0  # The share of the values that are exactly the median.
     graded: Any = True  # Whether it takes more values than a flag or a switch does.
+    magnitude: Any = 1.0  # The mean absolute value.
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Summary":
@@ -30,7 +31,8 @@ class Summary(NamedTuple):
         sample = values[:: len(values) // 1000 + 1]
         resting = (sample == np.median(sample, 0)).mean(0) if len(sample) else 0.0
         graded = np.count_nonzero(np.diff(np.sort(sample, 0), axis=0), axis=0) > 2
-        return cls(values.mean(0, where=known), deviation, low, high, resting, graded)
+        mean, magnitude = (x.mean(0, where=known) for x in (values, np.abs(values)))
+        return cls(mean, deviation, low, high, resting, graded, magnitude)
 
 
 class Statistics(NamedTuple):
@@ -42,6 +44,8 @@ class Statistics(NamedTuple):
     actions: Summary
     # For images: a sample of the earliest frames, which therefore soon stops changing.
     frames: NDArray[Any] = np.zeros(0)
+    # A sample of the steps: the continuous dimensions after each, and then its reward.
+    outcomes: NDArray[Any] = np.zeros((0, 1))
 
     def spike_scaled(self) -> "Statistics":
         """With larger deviations for the dimensions that mostly rest, such as contact forces.

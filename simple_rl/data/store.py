@@ -5,13 +5,17 @@ more. Learning reads the store up to the end of an epoch, and what lies there ne
 """
 
 import logging
+import math
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from simple_rl.data.episodes import EpisodeBatch
+import numpy as np
+
+from simple_rl.data.episodes import SUCCESS, EpisodeBatch, is_note
 from simple_rl.storage import files
 from simple_rl.storage.archive import Archive
 from simple_rl.storage.shards import Shard, encode
@@ -37,6 +41,17 @@ class EpisodeId(NamedTuple):
         return "initial.shard" if self.epoch == INITIAL else f"stream-{self.stream:03d}.shard"
 
 
+class Tally(NamedTuple):
+    """Over the steps that have some note."""
+
+    steps: int = 0
+    total: float = 0.0  # Of its values.
+    reward: float = 0.0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*(x + y for x, y in zip(self, other, strict=True)))  # type: ignore[arg-type]
+
+
 @dataclass
 class Segment:
     """What the index knows of one. It is one record, or on a real system a record for each step."""
@@ -45,7 +60,10 @@ class Segment:
     steps: int = 0
     total_reward: float = 0.0
     ended: bool = False
+    terminated: bool = False
     continues: bool = False
+    success: float = math.nan  # What the env said at the last step.
+    notes: dict[str, Tally] = field(default_factory=dict)
 
 
 class EpisodeStore:
@@ -60,6 +78,7 @@ class EpisodeStore:
         self._shards: dict[str, Shard] = {}
         self._index: dict[int, dict[EpisodeId, Segment]] = {}
         self._interrupted: dict[str, EpisodeId] = {}  # By shard.
+        self.syncs_itself = True  # Unless another thread calls `sync`, to spare the one that adds.
         committed = committed or {}
         for name in sorted({*committed, *(path.name for path in folder.glob("*.shard"))}):
             self._open(name, committed.get(name, 0))
@@ -82,7 +101,7 @@ class EpisodeStore:
                 self._open_interrupted(self._beside(id.shard))
                 return
             shard = self._shards.get(id.shard) or self._open(id.shard)
-            self._note(shard, shard.append(record), record)
+            self._note(shard, shard.append(record, self.syncs_itself), record)
             if earlier == id:
                 shard.sync()
                 self._beside(id.shard).unlink(missing_ok=True)
@@ -107,8 +126,8 @@ class EpisodeStore:
 
     def sync(self) -> dict[str, int]:
         """The sizes of the shards, once they are safely on the disk."""
-        with self._lock:
-            return {name: size for name, x in sorted(self._shards.items()) if (size := x.sync())}
+        shards = sorted(self._shards.copy().items())
+        return {name: size for name, shard in shards if (size := shard.sync())}
 
     def drop_tails(self, salvage: bool) -> None:
         """Cuts off what follows each shard's last whole record.
@@ -138,7 +157,7 @@ class EpisodeStore:
 
     @property
     def epochs(self) -> list[int]:
-        return sorted(self._index)
+        return sorted(self._index.copy())
 
     def index(self, epoch: int, stream: int | None = None) -> dict[EpisodeId, Segment]:
         found = sorted(self._index.get(epoch, {}).copy().items())
@@ -169,6 +188,13 @@ class EpisodeStore:
     def total_reward(self, id: EpisodeId) -> float:
         return sum(segment.total_reward for segment in self.segments(id).values())
 
+    def notes(self, epoch: int) -> defaultdict[str, Tally]:
+        found: defaultdict[str, Tally] = defaultdict(Tally)
+        for segment in self.index(epoch).values():
+            for name, tally in segment.notes.items():
+                found[name] = found[name].plus(tally)
+        return found
+
     def ended(self, epoch: int) -> list[EpisodeId]:
         return [id for id, segment in self.index(epoch).items() if segment.ended]
 
@@ -179,6 +205,16 @@ class EpisodeStore:
     def episode(self, id: EpisodeId) -> EpisodeBatch:
         """From its beginning up to the end of this segment."""
         return EpisodeBatch.of_segments([self._read(each) for each in self.segments(id)])
+
+    def tail(self, id: EpisodeId, steps: int) -> EpisodeBatch:
+        """As `episode`, but it reads no more records than hold so many of the last steps."""
+        parts: list[EpisodeBatch] = []
+        records = (x for each in reversed(self.segments(id).values()) for x in each.records[::-1])
+        for shard, offset in records:
+            parts.insert(0, _decoded(shard.read(offset)))
+            if sum(part.steps for part in parts) >= steps:
+                break
+        return EpisodeBatch.of_segments(parts)
 
     def interrupted(self, id: EpisodeId) -> EpisodeBatch | None:
         return self._read(id) if self._interrupted.get(id.shard) == id else None
@@ -216,7 +252,15 @@ class EpisodeStore:
         segment.continues |= record.notes.get("continues", False)
         segment.steps += batch.steps
         segment.total_reward += float(batch.arrays["rewards"].sum())
-        segment.ended = bool(batch.terminated[-1] or batch.truncated[-1])
+        segment.terminated = bool(batch.terminated[-1])
+        segment.ended = segment.terminated or bool(batch.truncated[-1])
+        segment.success = float(batch.note(SUCCESS)[-1])
+        for name in filter(is_note, batch.arrays):
+            has = ~np.isnan(batch.arrays[name])
+            sums = (float(batch.arrays[x][has].sum()) for x in (name, "rewards"))
+            segment.notes[name] = Tally(int(has.sum()), *sums).plus(
+                segment.notes.get(name, Tally())
+            )
 
     def _renumbered(self, stranded: list[tuple[bool, Archive]]) -> bytes:
         content, old, new, broken = [], None, None, False

@@ -15,6 +15,7 @@ import gymnasium
 from simple_rl.config.types import Count, Depth, Positive, Weight
 from simple_rl.core.errors import Error, Interrupted, UsageError, missing_extra, suggestion
 from simple_rl.envs import games, wrappers
+from simple_rl.spaces import structure
 
 GymEnv = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
@@ -32,11 +33,18 @@ class Env:
     action_repeat: Depth = 1
     reset_options: dict[str, Any] | None = None
     given: tuple[str | int, ...] = ()  # Keys of a Dict, or positions in a flat Box.
+    track: dict[str | int, str | int | float] = field(default_factory=dict)  # Reading: setpoint.
+    ignore: tuple[str, ...] = ()
+    period: Positive | None = None  # Seconds between steps.
     in_process: bool = False
     step_seconds: Positive | None = None
     retries: Count = 0
     grace_seconds: Weight = 60.0  # For `close`, and for hardware to finish its step at a stop.
     resources: dict[str, Weight] | None = None  # Of each copy on Ray, such as {'CPU': 2}.
+
+    def __post_init__(self) -> None:
+        if self.period and self.repeatable:
+            raise ValueError("period is for a real system, so set Env.repeatable = False too")
 
     @property
     def patience(self) -> float:
@@ -94,6 +102,12 @@ def _make_wrapped(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
         # An old env is told at each call how to render.
         env = _make(settings, source, {x: kwargs[x] for x in kwargs if x != "render_mode"})
     env = games.wrapped(env, settings.atari_100k)
+    if settings.ignore:
+        space = functools.reduce(structure.without, settings.ignore, env.observation_space)
+        env = gymnasium.Wrapper(env)
+        env.observation_space = (
+            space  # The server leaves out the rest, once a baseline has seen it.
+        )
     if settings.reset_options is not None:
         env = wrappers.ResetOptions(env, settings.reset_options)
     return wrappers.RepeatAction(env, settings.action_repeat) if settings.action_repeat > 1 else env
@@ -107,7 +121,7 @@ def _make(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
             return gymnasium.make(source, disable_env_checker=True, **kwargs)
         module, name = check_named(settings)
         if module.endswith(".py"):
-            return _modern(_factory_in(Path(module), name)(**kwargs))
+            return _modern(named(f"{module}:{name}")(**kwargs))
         if module:
             _import(module)
         if settings.legacy_gym:
@@ -139,22 +153,29 @@ def _registered(name: str) -> str:
     return name
 
 
-def _import(module: str) -> None:
+def _import(module: str) -> Any:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        importlib.import_module(module)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(f"cannot import the env's module {module}: {error}") from error
+        raise UsageError(f"cannot import the module {module}: {error}") from error
 
 
-def _factory_in(path: Path, name: str) -> Factory:
-    module = _load(path.resolve(), path.stat().st_mtime_ns)
-    factory: Factory | None = getattr(module, name, None)
-    if not callable(factory):
+def named(text: str) -> Factory:
+    """The function or class that `file.py:name` or `module:name` stands for."""
+    source, _, name = text.rpartition(":")
+    if not source.endswith(".py"):
+        module = _import(source)
+    elif (path := Path(source)).is_file():
+        module = _load(path.resolve(), path.stat().st_mtime_ns)
+    else:
+        raise UsageError(f"the file {source} does not exist")
+    found: Factory | None = getattr(module, name, None)
+    if not callable(found):
         hint = suggestion(name, vars(module))
-        raise UsageError(f"{path} has no function or class named {name}{hint}")
-    return factory
+        raise UsageError(f"{source} has no function or class named {name}{hint}")
+    return found
 
 
 @functools.cache
@@ -190,6 +211,8 @@ def _make_legacy(name: str, kwargs: dict[str, Any]) -> Any:
 def _modern(env: Any) -> GymEnv:
     if isinstance(env, gymnasium.Env):
         return env
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return wrappers.unbatched(env)
     if "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env):
         from simple_rl.envs import old_gym
 

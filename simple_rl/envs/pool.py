@@ -1,5 +1,6 @@
 """A pool of copies of the real env. It runs jobs on them, and again where a copy was lost."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -9,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from simple_rl.core.errors import UsageError
@@ -34,20 +35,20 @@ class EnvPool:
     def __init__(
         self, settings: Env, factory: Factory | None = None, ray: str | None = None
     ) -> None:
-        self.settings, self._stack = settings, ExitStack()
+        self.settings, self._factory, self._stack = settings, factory, ExitStack()
         self._transport: Callable[[], Transport] = functools.partial(Worker, settings)
         self._room, self.remote, self._here = math.inf, bool(ray), False
         self.clients: list[EnvClient] = []
         self._made: list[EnvClient] = []  # Also those that were dropped, and the spare.
+        self._load_controller: Callable[[], Any] | None = None
         if factory is None:
             making.check_named(settings, registered=False)
         if settings.in_process and (ray or settings.step_seconds):
             raise UsageError("Env.in_process cannot go with --ray or Env.step_seconds")
         try:
-            stop.closers.append(self._close_envs)
-            self._stack.callback(stop.closers.remove, self._close_envs)
-            there = self._join(ray) if ray else settings
-            self._make = making.maker(there, factory)
+            stop.closers.append(self.close_envs)
+            self._stack.callback(stop.closers.remove, self.close_envs)
+            self._there = self._join(ray) if ray else settings
             self._here = settings.in_process or bool(factory and not (ray or settings.step_seconds))
             first = self._client()
             self.clients = [first]
@@ -64,11 +65,26 @@ class EnvPool:
         self._room = cluster.room(self.settings.resources or {})
         return cluster.settings_there(self.settings)
 
-    def _client(self) -> EnvClient:
-        self._made.append(
-            EnvClient(InProcess if self._here else self._transport, self._make, self.settings)
-        )
-        return self._made[-1]
+    def _client(self, kwargs: dict[str, Any] | None = None) -> EnvClient:
+        transport = InProcess if self._here else self._transport
+        there = dataclasses.replace(self._there, kwargs=self._there.kwargs | (kwargs or {}))
+        client = EnvClient(transport, making.maker(there, self._factory), self.settings)
+        self._made.append(client)
+        if self._load_controller:
+            client.attach(self._load_controller)
+        return client
+
+    def attach(self, load_controller: Callable[[], Any]) -> None:
+        """Each copy of the env gets a copy of the controller."""
+        self._load_controller = load_controller
+        for client in self._made:
+            client.attach(load_controller)
+
+    @contextmanager
+    def variant(self, kwargs: dict[str, Any]) -> Iterator[EnvClient]:
+        """A further copy, made with these arguments over `Env.kwargs`."""
+        with closing(self._client(kwargs)) as client:
+            yield client
 
     @property
     def steps(self) -> int:
@@ -175,9 +191,10 @@ class EnvPool:
 
     def close(self) -> None:
         with self._stack:
-            self._close_envs()
+            self.close_envs()
 
-    def _close_envs(self) -> None:
+    def close_envs(self) -> None:
+        """Each is made anew if it is needed again."""
         with ThreadPoolExecutor(max(len(self._made), 1)) as threads:
             for client in self._made:
                 if self._here:  # In this thread, which may be the one that made it.
@@ -199,6 +216,11 @@ class PoolCache:
             self.close()
             self._envs = EnvPool(settings, self.factory, self._ray)
         return self._envs
+
+    @property
+    def copies(self) -> int:
+        """Of the env that is open, if it came as a vector env."""
+        return self._envs.spaces.copies if self._envs else 1
 
     def close(self) -> None:
         envs, self._envs = self._envs, None

@@ -1,5 +1,7 @@
 """The side that holds an env. It answers requests with plain values, and fails with `Error`."""
 
+import copy
+import itertools
 import os
 import pickle
 import random
@@ -13,16 +15,23 @@ import numpy as np
 
 from simple_rl.core.errors import Error, Interrupted, UsageError
 from simple_rl.envs import goals, wrappers
+from simple_rl.envs.controllers import UserController
 from simple_rl.envs.making import EnvError, GymEnv
 from simple_rl.spaces import structure
+from simple_rl.spaces.fields import LARGEST
 from simple_rl.spaces.structure import MASK
 from simple_rl.storage import fingerprints
 
 # Their statistics move with every step, and a policy file does not hold them.
 STATEFUL = (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward)
+# Beside `MASK`, the keys of the signals: what is passed on of a call, in the place of its info.
+NUMBERS, APPLIED, CONTROLLER = "numbers", "intervene_action", "controller_action"
+MOST_NUMBERS = 64
 
 
 class EnvServer:
+    _controller: UserController | None = None
+
     def answer(self, method: str, argument: Any) -> Any:
         try:
             return getattr(self, f"_{method}")(argument)
@@ -62,21 +71,31 @@ class EnvServer:
             "spaces": [structure.to_json(space) for space in both],
             "time_limit": wrappers.time_limit(env),
             "has_goals": goals.has_goals(env),
+            "copies": env.get_wrapper_attr("copies") if _is_several(env) else 1,
             "identity": (os.getpid(), id(env.unwrapped)),
             "code": fingerprints.source_files([*_layers(env), env.unwrapped]),
         }
 
-    def _reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
+    def _attach(self, load: Callable[[], Any]) -> None:
+        """From now on a controller sees every observation, and its action is among the signals."""
+        self._controller = UserController(load())
+
+    def _reset(self, request: tuple[int, dict[str, Any] | None]) -> tuple[Any, dict[str, Any]]:
+        seed, options = request
         random.seed(seed)
         np.random.seed(seed)
-        result = self._env.reset(seed=seed)
+        result = self._env.reset(seed=seed, **({} if options is None else {"options": options}))
         if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
             raise EnvError(f"reset must return (observation, info), and returned {result!r:.80}")
         signals = self._signals(result[1])
         self._expects_mask |= MASK in signals
-        return _plain(result[0]), signals
+        if self._controller:
+            self._controller.reset(seed)
+            signals[CONTROLLER] = _plain(self._controller(result[0], mask=signals.get(MASK)))
+        return _plain(_within(self._env.observation_space, result[0])), signals
 
     def _step(self, action: Any) -> tuple[Any, ...]:
+        sent = copy.deepcopy(action) if self._controller else None
         result = self._env.step(action)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise EnvError(
@@ -88,6 +107,16 @@ class EnvServer:
         signals = self._signals(info)
         if MASK in signals and not self._expects_mask:
             raise UsageError(f"the env's step gives an {MASK}, so its reset must give one too")
+        if isinstance(info, Mapping):
+            signals[NUMBERS] = _numbers(info)
+            signals |= {APPLIED: _plain(info[APPLIED])} if info.get(APPLIED) is not None else {}
+        if self._controller and not any(ends):
+            told = {"mask": signals.get(MASK), "applied": signals.get(APPLIED, sent)}
+            try:
+                signals[CONTROLLER] = _plain(self._controller(observation, **told))
+            except EnvError as error:  # The step was taken, so it is stored before this is raised.
+                signals[CONTROLLER] = error
+        observation = _within(self._env.observation_space, observation)
         return _plain(observation), _plain(reward), *ends, signals
 
     def _signals(self, info: Any) -> dict[str, Any]:
@@ -150,6 +179,28 @@ def _layers(env: GymEnv) -> Iterator[GymEnv]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
+
+
+def _is_several(env: GymEnv) -> bool:
+    return any(isinstance(layer, wrappers.OneOfSeveral) for layer in _layers(env))
+
+
+def _numbers(info: Mapping[Any, Any]) -> dict[str, float]:
+    found = {
+        str(name): float(value)
+        for name, value in info.items()
+        if isinstance(value, int | float | np.bool_ | np.integer | np.floating)
+        or (isinstance(value, np.ndarray) and value.shape == () and value.dtype.kind in "biuf")
+        if name != APPLIED and abs(float(value)) < LARGEST
+    }
+    return dict(itertools.islice(found.items(), MOST_NUMBERS))
+
+
+def _within(space: structure.Space, value: Any) -> Any:
+    """Without the keys that the space lacks, such as those of `Env.ignore`."""
+    if isinstance(space, gymnasium.spaces.Dict) and isinstance(value, Mapping):
+        return {key: _within(space[key], value[key]) for key in value if key in space.spaces}
+    return value
 
 
 def _is_info(value: Any) -> bool:

@@ -3,28 +3,47 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.core import seeds
 from simple_rl.core.signals import stop
-from simple_rl.data.episodes import Step
+from simple_rl.data.episodes import BASELINE, INFO, INTERVENED, LATE, Step
 from simple_rl.envs.making import EnvError
-from simple_rl.spaces.codec import Codecs
+from simple_rl.envs.server import APPLIED, CONTROLLER, NUMBERS
+from simple_rl.spaces.codec import Codec, Codecs
 from simple_rl.spaces.fields import LARGEST
 from simple_rl.spaces.layouts import Layout, vector_of
 from simple_rl.spaces.structure import MASK
 from simple_rl.storage.archive import Arrays
 
 Value = TypeVar("Value")
-PolicyFunction = Callable[[NDArray[Any]], NDArray[Any]]  # A flat observation in, a flat action out.
 Earlier = Sequence[tuple[Any, NDArray[Any]]]  # An episode's flat observations and actions so far.
 
 
 class BadValue(EnvError):
     """The env returned something that cannot be learned from."""
+
+
+class Feedback(NamedTuple):
+    """What a policy may want to know beside the observation. Actions are flat and normalised."""
+
+    reward: float | None = None  # Of the last step.
+    applied: NDArray[Any] | None = None  # In the last step, if that was not the policy's action.
+    controller: NDArray[Any] | None = None  # What the user's controller would do now.
+
+
+class Flagged(NamedTuple):
+    """An action, with notes on who chose it."""
+
+    action: NDArray[Any]
+    notes: dict[str, float]
+
+
+# A flat observation in, a flat action out.
+PolicyFunction = Callable[[Any, Feedback], NDArray[Any] | Flagged]
 
 
 class Behavior(Protocol):
@@ -35,8 +54,15 @@ class Behavior(Protocol):
 
 
 class Steppable(Protocol):
-    def reset(self, *, seed: int) -> tuple[Any, Any]: ...
+    @property
+    def signals(self) -> dict[str, Any]: ...
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, Any]: ...
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]: ...
+
+
+def controller_behavior(seed: int, earlier: Earlier = ()) -> PolicyFunction:
+    """The controller that is attached to the env, with nothing added."""
+    return lambda _, feedback: Flagged(np.asarray(feedback.controller), {BASELINE: 1})
 
 
 def random_behavior(actions: Layout, longest_hold: int = 1) -> Behavior:
@@ -51,7 +77,7 @@ def random_behavior(actions: Layout, longest_hold: int = 1) -> Behavior:
     def begin(seed: int, earlier: Earlier = ()) -> PolicyFunction:
         draws = held(draw, np.random.default_rng(seed), longest_hold)
 
-        def act(observation: NDArray[Any]) -> NDArray[Any]:
+        def act(observation: NDArray[Any], _: Feedback) -> NDArray[Any]:
             reals, scores = next(draws)
             parts = np.split(limits.masked(scores, vector_of(observation)), cuts)
             return np.array([*reals, *(x.argmax() for x in parts if x.size)], np.float32)
@@ -69,18 +95,27 @@ def held(
 
 
 def play(
-    env: Steppable, codecs: Codecs, behavior: Behavior, seed: int, limit: int, name: str
+    env: Steppable,
+    codecs: Codecs,
+    behavior: Behavior,
+    seed: int,
+    limit: int,
+    name: str,
+    options: dict[str, Any] | None = None,
 ) -> Iterator[Step]:
     """Up to `limit` steps. `name` tells the user which episode it was if the env fails."""
     policy = behavior(seeds.derive(seed, "actions"))
-    return play_on(env, codecs, policy, begun(env, codecs, seed, name), None, range(limit), name)
+    first = begun(env, codecs, seed, name, options)
+    return play_on(env, codecs, policy, first, None, range(limit), name)
 
 
-def begun(env: Steppable, codecs: Codecs, seed: int, name: str) -> Arrays:
+def begun(
+    env: Steppable, codecs: Codecs, seed: int, name: str, options: dict[str, Any] | None = None
+) -> Arrays:
     """The first observation."""
     stop.check()
     with located(f"{name}, at its reset"):
-        value, info = env.reset(seed=seed)
+        value, info = env.reset(seed=seed, options=options)
     return _checked(codecs, value, 0, info, f"{name}, at its reset")[0]
 
 
@@ -95,18 +130,22 @@ def play_on(
 ) -> Iterator[Step]:
     """From this observation, which the `previous` action led to. All actions pass the filter."""
     seeing, acting = codecs
-    limits = acting.filter()
+    limits, feedback = acting.filter(), Feedback()
     for index in steps:
-        proposed = limits.decode(policy(seeing.encode_one(observation)))
-        previous = acting.unflatten(limits(proposed, previous and acting.flatten(previous)))
-        yield (
-            step := stepped(
-                env, codecs, observation, acting.member(previous), f"{name}, step {index}"
-            )
-        )
+        where = f"{name}, step {index}"
+        if CONTROLLER in env.signals:
+            advice = _action(acting, env.signals[CONTROLLER], "the controller's action", where)
+            feedback = feedback._replace(controller=limits.encode(acting.flatten(advice)))
+        choice = policy(seeing.encode_one(observation), feedback)
+        action, notes = choice if isinstance(choice, Flagged) else (choice, {})
+        action = limits(limits.decode(action), previous and acting.flatten(previous))
+        step = stepped(env, codecs, observation, acting.member(acting.unflatten(action)), where)
+        yield step._replace(notes={**notes, **step.notes})
         if step.terminated or step.truncated:
             return
-        observation = step.next_observation
+        observation, previous = step.next_observation, step.action
+        applied = acting.encode_one(previous) if INTERVENED in step.notes else None
+        feedback = Feedback(step.reward, applied)
 
 
 def stepped(env: Steppable, codecs: Codecs, observation: Arrays, action: Any, where: str) -> Step:
@@ -115,7 +154,21 @@ def stepped(env: Steppable, codecs: Codecs, observation: Arrays, action: Any, wh
     with located(where):
         value, reward, terminated, truncated, info = env.step(action)
     following, reward = _checked(codecs, value, reward, info, where)
-    return Step(observation, recorded, reward, following, bool(terminated), bool(truncated))
+    notes = {INFO + name: number for name, number in info.get(NUMBERS, {}).items()}
+    if info.get(LATE):
+        notes[LATE] = 1
+    if APPLIED in info:
+        recorded, notes[INTERVENED] = _action(codecs.action, info[APPLIED], APPLIED, where), 1
+    return Step(observation, recorded, reward, following, bool(terminated), bool(truncated), notes)
+
+
+def _action(codec: Codec, value: Any, whose: str, where: str) -> Arrays:
+    if isinstance(value, EnvError):
+        raise BadValue(f"in {where}, {value}")
+    try:
+        return codec.clipped(value)
+    except ValueError as error:
+        raise BadValue(f"{whose} is bad in {where}: {error}") from error
 
 
 def _checked(

@@ -47,7 +47,8 @@ class Transport(abc.ABC):
 
 def encoded(method: str, argument: Any) -> bytes:
     try:
-        return bytes((cloudpickle if method == "make" else pickle).dumps((method, argument)))
+        has_code = method in ("make", "attach")
+        return bytes((cloudpickle if has_code else pickle).dumps((method, argument)))
     except (TypeError, pickle.PicklingError) as error:
         raise UsageError(
             f"the env cannot be sent to a worker process: {error}. Set Env.in_process = True"

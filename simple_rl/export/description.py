@@ -72,7 +72,7 @@ def describe(loaded: LoadedPolicy) -> Description:
         accepted = _acceptable(seeing, loaded.range_check, observation)
         seen = _encoded(seeing, jnp.where(accepted, observation, 0))
         seen = jax.tree.map(lambda x: x[None], seen)
-        before = jnp.where(fresh, policy.layout.blank, limits.encode(latest))
+        before = jnp.where(fresh, policy.layout.blank, limits.standing(latest))
         stored = jnp.split(memory, ends[2:-1] - ends[1])
         carry = [
             jnp.where(under_way, old.reshape(new.shape).astype(new.dtype), new)

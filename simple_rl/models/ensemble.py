@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.config.types import Depth, Weight, Width
+from simple_rl.config.types import Count, Depth, Weight, Width
 from simple_rl.data.batches import Batch, History
 from simple_rl.data.statistics import Statistics, Summary
-from simple_rl.models.model import ModelSettings, Prediction, WorldModel
+from simple_rl.models.model import ModelSettings, Prediction, StackedEnsemble
 from simple_rl.models.outcomes import Outcome
 from simple_rl.nets import layers
 from simple_rl.nets.layers import MLP, Linear, Normalizer, parameter
@@ -38,6 +38,11 @@ class Ensemble(ModelSettings):
     history: Depth = 1
     noise: Weight = 1.0  # The share of the predicted noise that dreams sample.
     margin: Weight = MARGIN  # Dreams stay in the data's range, widened by this share on each side.
+    held_out_members: Count = 0  # They never train a policy, and so can evaluate it.
+
+    def __post_init__(self) -> None:
+        if self.held_out_members >= self.members:
+            raise ValueError("held_out_members must be fewer than members")
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "EnsembleModel":
         observation, stack = layouts.observation, (self.members,)
@@ -85,7 +90,7 @@ class NextObservation(NamedTuple):
     logits: Float[Array, "*batch dimensions classes"]
 
 
-class EnsembleModel(WorldModel):
+class EnsembleModel(StackedEnsemble):
     """Row `i` of a batch goes to member `i % members`, in training and in dreams.
 
     Reward and termination are predicted after the next observation, and from it: where chance
@@ -102,6 +107,8 @@ class EnsembleModel(WorldModel):
     bounds: Bounds
     layouts: Layouts = eqx.field(static=True)
     settings: Ensemble = eqx.field(static=True)
+
+    STACKED = "dynamics", "dynamics_head", "outcome", "outcome_head"
 
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
         reals, following = self.layouts.observation.reals, batch.observations[:, 0]

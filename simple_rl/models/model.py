@@ -1,6 +1,7 @@
 """The one interface of a world model. Observations and actions are flat arrays: see `Layout`."""
 
 import abc
+import dataclasses
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import equinox as eqx
@@ -111,6 +112,34 @@ class WorldModel(eqx.Module):
     def held_out_members(self) -> Self | None:
         """A model that no policy is trained in, and that can therefore evaluate one."""
         return None
+
+
+class StackedEnsemble(WorldModel):
+    """The fields that `STACKED` names begin with an axis of members, the held-out ones last."""
+
+    settings: eqx.AbstractVar[Any]  # With `members` and `held_out_members`.
+    STACKED: eqx.AbstractClassVar[tuple[str, ...]]
+
+    def training_members(self) -> Self:
+        return self._subset(0, self.settings.members - self.settings.held_out_members)
+
+    def held_out_members(self) -> Self | None:
+        members, count = self.settings.members, self.settings.held_out_members
+        return self._subset(members - count, members) if count else None
+
+    def _subset(self, first: int, end: int) -> Self:
+        """As an ensemble of these members alone."""
+        parts = jax.tree.map(lambda x: x[first:end], {x: getattr(self, x) for x in self.STACKED})
+        settings = dataclasses.replace(self.settings, members=end - first, held_out_members=0)
+        return dataclasses.replace(self, **parts, settings=settings)
+
+
+@runtime_checkable
+class HasResiduals(Protocol):
+    """A model whose chance is an additive residual, which a real step therefore reveals."""
+
+    def residual(self, history: History, action: Array, following: Array) -> Array: ...
+    def step_with(self, state: Any, action: Array, residual: Array) -> tuple[Any, Prediction]: ...
 
 
 class ModelSettings(abc.ABC):

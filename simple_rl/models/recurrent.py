@@ -23,7 +23,7 @@ from simple_rl.config.types import Count, Depth, Size, Weight, Width
 from simple_rl.data.batches import Batch, Buffer, History, Table
 from simple_rl.data.statistics import Statistics
 from simple_rl.models.arx import ARX, Regressors, cross_validated
-from simple_rl.models.model import BAND, Forecast, ModelSettings, Prediction, WorldModel
+from simple_rl.models.model import BAND, Forecast, ModelSettings, Prediction, StackedEnsemble
 from simple_rl.models.outcomes import Outcome
 from simple_rl.nets import layers
 from simple_rl.nets.layers import Normalizer, parameter
@@ -115,7 +115,7 @@ class RecurrentState(NamedTuple):
     inputs: Float[Array, "batch history-1 inputs"]
 
 
-class RecurrentModel(WorldModel):
+class RecurrentModel(StackedEnsemble):
     """Row `i` of a batch goes to member `i % members`. A NaN in a batch is an unknown value."""
 
     core: StateSpace
@@ -130,6 +130,8 @@ class RecurrentModel(WorldModel):
     layouts: Layouts = eqx.field(static=True)
     settings: Recurrent = eqx.field(static=True)
     linear_members: int = eqx.field(static=True, default=0)  # See `training_members`.
+
+    STACKED = "core", "disturbance", "outcome", "linear"
 
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
         layout, count = self.layouts.observation, len(batch.mask)
@@ -212,11 +214,7 @@ class RecurrentModel(WorldModel):
         """
         count = self.settings.members - self.settings.held_out_members
         linear = 2 * count // 5 * self.settings.linear
-        return dataclasses.replace(self._subset(0, count), linear_members=linear)
-
-    def held_out_members(self) -> Self | None:
-        members, count = self.settings.members, self.settings.held_out_members
-        return self._subset(members - count, members) if count else None
+        return dataclasses.replace(super().training_members(), linear_members=linear)
 
     def fitted(self, buffer: Buffer) -> Self:
         if not self.settings.linear:
@@ -384,13 +382,6 @@ class RecurrentModel(WorldModel):
     def _blend_weights(self, rows: int) -> Reals:
         is_linear = np.arange(rows)[:, None] % self.settings.members < self.linear_members
         return jnp.where(is_linear & (self.fit.linear_error < USABLE), 0, self.fit.blend_weight)
-
-    def _subset(self, first: int, end: int) -> Self:
-        """As an ensemble of these members alone."""
-        parts = {name: getattr(self, name) for name in ("core", "disturbance", "outcome", "linear")}
-        settings = dataclasses.replace(self.settings, members=end - first, held_out_members=0)
-        chosen = jax.tree.map(lambda x: x[first:end], parts)
-        return dataclasses.replace(self, **chosen, settings=settings)
 
     def _encoded(self, history: History) -> Latent:
         history = History(

@@ -23,16 +23,17 @@ Rule = Callable[[Any, Any, Any], Any]  # Of one (observation, action, next obser
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """Where the layout has `tracks`, the reward is minus the sum of the absolute errors."""
+    """Under `tracking`, the reward is minus the sum of the absolute errors of `Layout.tracks`."""
 
     codecs: Codecs
     reward_fn: Rule | None = None
     done_fn: Rule | None = None
     reward_clip: float | None = None  # As the model learned its own rewards.
+    tracking: bool = False
 
     @property
     def knows_reward(self) -> bool:
-        return bool(self.reward_fn or self.codecs.observation.layout.tracks)
+        return bool(self.reward_fn or self.tracking)
 
     def reward(self, before: Observations, action: Array, after: Observations) -> Array:
         if self.reward_fn:

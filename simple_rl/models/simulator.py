@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from simple_rl.data.batches import Buffer, History, Observations
-from simple_rl.models.model import Forecast, Prediction, WorldModel
+from simple_rl.models.model import Forecast, Prediction, WorldModel, members_of
 from simple_rl.models.rules import Rules
 from simple_rl.spaces.layouts import Layout, vector_of, with_given
 from simple_rl.trainer import devices
@@ -39,6 +39,15 @@ class Simulator(eqx.Module):
         model, buffer = self.model.training_members(), self.buffer.penalized()
         return dataclasses.replace(self, model=model, buffer=buffer, penalized=True)
 
+    def for_evaluation(self) -> Self:
+        """As `for_training`, but with the held-out members, if the model has any."""
+        model = self.model.held_out_members() or self.model
+        return dataclasses.replace(self.for_training(), model=model)
+
+    @property
+    def members(self) -> int:
+        return members_of(getattr(self.model, "settings", None))
+
     def starts(
         self, key: PRNGKeyArray, count: int, from_beginnings: float = 0.0
     ) -> Int[Array, " count"]:
@@ -67,8 +76,13 @@ class Simulator(eqx.Module):
         self, dream: Dream, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Dream, Prediction]:
         """Differentiable in the action and the dream, as far as the model is."""
+        return self.after(dream, action, *self.model.step(dream.model, action, key))
+
+    def after(
+        self, dream: Dream, action: Float[Array, "batch action"], state: Any, prediction: Prediction
+    ) -> tuple[Dream, Prediction]:
+        """Completes a step that the model has taken."""
         row = self.buffer.table.shifted(dream.row, 1)
-        state, prediction = self.model.step(dream.model, action, key)
         if given := self.layout.given:
             real = vector_of(self.buffer.table.observations)[row]
             seen = with_given(prediction.observation, given, real)

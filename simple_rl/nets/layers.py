@@ -83,6 +83,28 @@ class MLP(eqx.Module):
         return x
 
 
+class SkipMLP(eqx.Module):
+    """A linear map, plus an MLP of two layers that begins near zero."""
+
+    linear: Linear
+    body: MLP
+    head: Linear
+
+    @classmethod
+    def create(
+        cls, generator: Generator, sizes: tuple[int, int, int], members: tuple[int, ...] = ()
+    ) -> "SkipMLP":
+        inputs, width, outputs = sizes
+        return cls(
+            Linear.create(generator, inputs, outputs, 0.0, members),
+            MLP.create(generator, [inputs, width, width], jax.nn.silu, members),
+            Linear.create(generator, width, outputs, 0.03, members),
+        )
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        return self.linear(x) + self.head(self.body(x))
+
+
 class Normalizer(Frozen):
     """A dimension that never varied has a scale of 0: it reads as 0, and comes back as itself."""
 

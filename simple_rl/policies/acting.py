@@ -10,25 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.data.batches import History, Observations
-from simple_rl.envs.stepping import Earlier, PolicyFunction, held
+from simple_rl.envs.stepping import Behavior, Earlier, Feedback, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
+from simple_rl.spaces.layouts import Layouts
 from simple_rl.trainer import devices
 
 STRETCH = 100  # Steps.
 TEMPERATURES = 0, 0, 1, 2, 2  # Of discrete actions. Each stretch draws one.
 
+Act = Callable[[Observations, Feedback], NDArray[Any]]
 
-def behavior(
-    policy: Policy, sampling: Sampling, longest_hold: int = 1
-) -> Callable[..., PolicyFunction]:
+
+def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., Act]:
     """A `Behavior`. With `longest_hold`, the noise is held as `random_behavior` holds actions."""
     # Flat leaves, because taking a module apart at each step costs more than running it.
     leaves, structure = jax.tree.flatten(policy)
     leaves = jax.device_put(jax.device_get(leaves))  # On one device, wherever training had them.
-    begin, act = _compiled(structure)
+    begin, act, overridden = _compiled(structure)
 
-    def episode(seed: int, earlier: Earlier = (), standing: Any = None) -> PolicyFunction:
+    def episode(seed: int, earlier: Earlier = (), standing: Any = None) -> Act:
         """`standing` is the action in force before the first, if that is known."""
         before = policy.layout.blank if standing is None else standing
         generator, carry = np.random.default_rng(seed), None
@@ -42,19 +43,31 @@ def behavior(
         if longest_hold > 1 and policy.layout.classes:
             noises = _varied_temperature(noises, generator)
 
-        def act_once(observation: Observations, instead: Any = None) -> NDArray[Any]:
+        def act_once(observation: Observations, feedback: Feedback, instead: Any = None) -> Any:
             nonlocal carry
             noise = next(noises) if instead is None else next(noises)._replace(instead=instead)
             with devices.single_precision():
-                carry = begin(leaves, observation, before) if carry is None else carry
+                if carry is None:
+                    carry = begin(leaves, observation, before)
+                elif feedback.applied is not None:
+                    carry = overridden(leaves, carry, np.float32(feedback.applied))
                 carry, action = act(leaves, carry, observation, noise)
             return np.asarray(action)
 
         for observation, action in earlier:
-            act_once(observation, instead=action)
+            act_once(observation, Feedback(), instead=action)
         return act_once
 
     return episode
+
+
+def warm_up(behavior: Behavior, layouts: Layouts) -> None:
+    """Compiles all that acting can need, so that no real system has to wait for that."""
+    seen, action = (layout.make(np.zeros) for layout in layouts)
+    for earlier in (), [(seen, action)] * 2:
+        act = behavior(0, earlier)
+        for _ in range(2):
+            act(seen, Feedback(0.0, action, action))
 
 
 def _varied_temperature(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:
@@ -69,7 +82,7 @@ def _varied_temperature(noises: Iterator[Noise], generator: np.random.Generator)
 
 
 @functools.lru_cache(16)
-def _compiled(structure: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _compiled(structure: Any) -> tuple[Callable[..., Any], ...]:
     """Once for all weights of one architecture, and for all temperatures."""
 
     def begin(leaves: list[jax.Array], observation: Observations, before: jax.Array) -> Any:
@@ -81,7 +94,10 @@ def _compiled(structure: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
         carry, decision = structure.unflatten(leaves).act(carry, _batch_of_one(observation), noise)
         return carry, decision.action[0]
 
-    return jax.jit(begin), jax.jit(act)
+    def overridden(leaves: list[jax.Array], carry: Any, action: jax.Array) -> Any:
+        return structure.unflatten(leaves).overridden(carry, action[None])
+
+    return jax.jit(begin), jax.jit(act), jax.jit(overridden)
 
 
 def _batch_of_one(observation: Observations) -> Observations:

@@ -16,6 +16,7 @@ from simple_rl.policies.distributions import Actions, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
 from simple_rl.policies.values import BucketHead, ValueHead
 from simple_rl.spaces.layouts import Layout, Layouts
+from simple_rl.trainer.tasks import Terms
 
 
 class Sampled(NamedTuple):
@@ -62,6 +63,11 @@ class ActorCritic(Policy):
         logits = self.masked(logits, history)
         actions = Actions(mean, self.log_deviation, by_dimension(self.layout, logits))
         return actions, features if self.critic is None else self.critic(history)
+
+    def cloning_loss(self, history: History, action: Float[Array, "batch action"]) -> Terms:
+        actions, _ = self(history)
+        nll = -actions.log_probability(self.choice(action, history))
+        return {"loss": nll, "entropy": actions.entropy()}
 
     def value(self, history: History) -> Float[Array, " batch"]:
         return self.value_head((self.critic or self.actor)(history))

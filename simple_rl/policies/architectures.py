@@ -13,6 +13,7 @@ from simple_rl.nets.transformer import Transformer, Trunk
 from simple_rl.policies.actor_critic import ActorCriticSettings, Torso
 from simple_rl.policies.controller import Controller
 from simple_rl.policies.convolutional import ConvolutionalPolicy
+from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.mlp import MLPTorso
 from simple_rl.policies.policy import PolicySettings
 from simple_rl.policies.squashed import SquashedPolicy
@@ -63,6 +64,7 @@ class TransformerTorso(Torso):
 ARCHITECTURES: dict[str, type[PolicySettings]] = {
     "MLPPolicy": MLPPolicy,
     "Controller": Controller,
+    "IncrementalPolicy": IncrementalPolicy,
     "SquashedPolicy": SquashedPolicy,
     "TransformerPolicy": TransformerPolicy,
     "ConvolutionalPolicy": ConvolutionalPolicy,

@@ -1,6 +1,8 @@
 """A policy with memory for a plant: gated filters, and an integrator for each tracked reading.
 
 The integrators rest only where the error is zero, so no steady offset remains, as under a PI.
+For a bumpless transfer, a bias makes the first action the standing one. It fades only while there
+is an error, from which the integrators take over.
 """
 
 import dataclasses
@@ -26,6 +28,7 @@ from simple_rl.spaces.layouts import Layout, Layouts
 
 NEAR = 0.15  # In standard deviations. An error past this winds an integrator up no faster.
 FULL = 3.0  # The most that an integrator holds.
+FADE = 0.1  # The share of the bias that a step with a large error takes away.
 REACH = 6.0  # In standard deviations. A wild reading counts for no more.
 
 
@@ -60,6 +63,8 @@ class Carry(NamedTuple):
     filtered: Float[Array, "batch state"]
     integrals: Float[Array, "batch tracks"]
     previous: Float[Array, "batch action"]  # `FREE` where it is not known.
+    bias: Float[Array, "batch action"]
+    is_first: Float[Array, "batch 1"]
 
 
 class ControllerNetwork(Policy):
@@ -81,7 +86,7 @@ class ControllerNetwork(Policy):
         # Where there is no rate, the blank action is zero, so the exact middle counts as unknown.
         previous = jnp.where(previous == self.layout.blank, FREE, previous)
         empty = (jnp.zeros((len(previous), len(x))) for x in (self.rates, self.margins))
-        return Carry(next(empty), next(empty), previous)
+        return Carry(next(empty), next(empty), previous, 0 * previous, jnp.ones((len(previous), 1)))
 
     def decide(self, history: History, noise: Noise) -> Decision:
         return self.act(self.begin(history), history.observation, noise)[1]
@@ -105,10 +110,20 @@ class ControllerNetwork(Policy):
 
         hidden = jnp.tanh(self.hidden(jnp.concatenate([inputs, filtered], axis=-1)))
         proposed = self.actions.restore(self.head(jnp.concatenate([inputs, hidden], axis=-1)))
+        upset = jnp.abs(near).max(-1, keepdims=True) if near.size else 0.5
+        bias = carry.bias * (1 - FADE * upset) + carry.is_first * known * (
+            carry.previous - proposed
+        )
+        proposed += bias
         action = self.layout.filter(proposed + 0.1 * noise.normal, carry.previous)
         if noise.instead is not None:
             action = jnp.broadcast_to(noise.instead, action.shape)
-        return Carry(filtered, integrals, action), Decision(action, proposed - action)
+        return Carry(filtered, integrals, action, bias, 0 * carry.is_first), Decision(
+            action, proposed - action
+        )
+
+    def overridden(self, carry: Carry, action: Float[Array, "batch action"]) -> Carry:
+        return carry._replace(previous=action)
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         if trained:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.data.batches import History, Observations
+from simple_rl.data.batches import History, Observations, Past
 from simple_rl.data.statistics import Statistics
 from simple_rl.policies.distributions import Noise
 from simple_rl.spaces.layouts import Layout, Layouts, vector_of
+from simple_rl.trainer.tasks import Terms
 
 
 class Decision(NamedTuple):
@@ -41,6 +42,17 @@ class Policy(eqx.Module):
         if noise.instead is not None:
             decision = Decision(jnp.broadcast_to(noise.instead, decision.action.shape))
         return history.after(decision.action), decision
+
+    def overridden(self, carry: Any, action: Float[Array, "batch action"]) -> Any:
+        """The carry, if this was applied in the place of the policy's last action."""
+        if not isinstance(carry, Past) or self.frames == 1:
+            return carry
+        return carry._replace(actions=carry.actions.at[:, -1].set(action))
+
+    def cloning_loss(self, history: History, action: Float[Array, "batch action"]) -> Terms:
+        """Each example's "loss", for imitating this action."""
+        chosen = self.decide(history, Noise.none(self.layout, len(action))).action
+        return {"loss": jnp.abs(chosen - action).mean(-1)}
 
     def masked(self, logits: Float[Array, "batch classes"], history: History) -> Array:
         return self.layout.filter.masked(logits, vector_of(history.observation))  # type: ignore[no-any-return]

@@ -1,13 +1,10 @@
 """`policy.safetensors`: all that a policy needs to act, and nothing that could run code."""
 
 import dataclasses
-import functools
 import hashlib
-import operator
 import os
 import re
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -18,12 +15,12 @@ from simple_rl.core import seeds
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Observations
 from simple_rl.envs.making import HOSTING, Env, names_code
+from simple_rl.envs.stepping import Feedback
 from simple_rl.policies import acting
 from simple_rl.policies.architectures import ARCHITECTURES
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
 from simple_rl.policies.range_check import NO_DATA, DataRange, ObservationRefused, RangeCheck
-from simple_rl.spaces import structure
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.fields import flat_mask
 from simple_rl.spaces.layouts import vector_of
@@ -68,7 +65,7 @@ def policy_bytes(
         "env": vars(portable(env)),
         "log": bool(log and not log["with_env"]),
         "range": np.nan_to_num(np.array(data_range, np.float32)).tolist(),  # JSON lacks infinity.
-        "period": Period.of_log(log),
+        "period": Period(env.period, "seconds") if env.period else Period.of_log(log),
         "verdict": None,
     }
     return archive.pack("policy", weights, notes)
@@ -121,8 +118,16 @@ class LoadedPolicy:
         self._seed = seeds.derive(secrets.randbits(31) if seed is None else int(seed), "actions")
         self._begin(standing)
 
-    def __call__(self, observation: Any, mask: Any = None) -> Any:
-        """Raises `ObservationRefused` on a failed sensor, and keeps its memory as it was."""
+    def __call__(self, observation: Any, mask: Any = None, applied: Any = None) -> Any:
+        """Raises `ObservationRefused` on a failed sensor, and keeps its memory as it was.
+
+        `applied` is the action that was really applied in the last step, if it may not be ours.
+        """
+        if applied is not None and self._latest is None:
+            self._begin(self._standing(applied))
+        elif applied is not None:
+            self._latest = self._standing(applied)
+            self._feedback = Feedback(applied=self._filter.standing(self._latest))
         if mask is not None and not self.codecs.action.layout.mask:
             raise ValueError("this policy was trained without action masks, and takes none")
         try:
@@ -131,7 +136,7 @@ class LoadedPolicy:
             if self._latest is None:  # The next move starts from the action that is held.
                 self._begin(self._filter.middle)
             raise ObservationRefused(str(error), self._member(self._latest)) from None
-        proposed = self._act(seen)
+        proposed, self._feedback = self._act(seen, self._feedback), Feedback()
         if not np.isfinite(proposed).all():  # Its memory would keep the fault.
             self._begin(self._filter.middle if self._latest is None else self._latest)
             raise ObservationRefused(
@@ -141,20 +146,12 @@ class LoadedPolicy:
         return self._member(self._latest)
 
     def _begin(self, standing: NDArray[np.float64] | None) -> None:
-        before = None if standing is None else self._filter.encode(standing).astype(np.float32)
+        before = None if standing is None else self._filter.standing(standing).astype(np.float32)
         self._act, self._latest = self.behavior(self._seed, (), before), standing
+        self._feedback = Feedback()
 
     def _standing(self, action: Any) -> NDArray[np.float64]:
-        codec = self.codecs.action
-        fields = {field.path: field for field in codec.fields}
-
-        def clipped(path: structure.Path) -> Any:
-            part = np.asarray(functools.reduce(operator.getitem, path, action))
-            return part.clip(fields[path].low, fields[path].high).reshape(part.shape)
-
-        with suppress(LookupError, TypeError, ValueError):  # `split` says what is wrong with it.
-            action = structure.assemble(codec.space, clipped)
-        return codec.flatten(codec.split(action))
+        return self.codecs.action.flatten(self.codecs.action.clipped(action))
 
     def _checked(self, observation: Any, mask: Any) -> Observations:
         """The network's input. The ValueError says what is wrong with the observation."""
@@ -187,8 +184,8 @@ def load_policy(path: str | os.PathLike[str]) -> LoadedPolicy:
 def portable(env: Env) -> Env:
     """The env as a policy file names it: not at all, if that would take code or a path."""
     plain = env.id is not None and not names_code(env.id)
-    usual = {name: getattr(Env, name) for name in ("repeatable", "given", *HOSTING)}
-    env = dataclasses.replace(env, **usual)
+    usual = {name: getattr(Env(), name) for name in ("given", "track", *HOSTING)}
+    env = dataclasses.replace(env, repeatable=not env.period, **usual)
     if plain and _is_plain([*env.kwargs.values(), *(env.reset_options or {}).values()]):
         return env
     return dataclasses.replace(env, id=None, kwargs={}, legacy_gym=False, reset_options=None)

@@ -19,8 +19,11 @@ from simple_rl.policies.convolutional import ConvolutionalTorso, Convolutions
 from simple_rl.policies.distributions import HALF_LOG_TWO_PI, Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
 from simple_rl.spaces.layouts import Layout, Layouts, frame_of, vector_of
+from simple_rl.trainer.tasks import Terms
 
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
+# A clone explores by this much, and stays short of the bounds, where tanh has no slope left.
+CLONED_DEVIATION, CLONED_BOUND = 0.2, 0.97
 
 
 @dataclass(frozen=True)
@@ -111,15 +114,12 @@ class SquashedActor(Policy):
         return jnp.concatenate([past, features[:, -1]], axis=-1)
 
     def decide(self, history: History, noise: Noise) -> Decision:
-        inputs, reals = self.inputs(history), self.layout.reals
-        mean, spread, flat = jnp.split(self.head(self.body(inputs)), [reals, 2 * reals], axis=-1)
-        span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
-        log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1.2)
+        inputs = self.inputs(history)
+        mean, log_deviation, logits = self._distribution(inputs, history)
         unsquashed = mean + jnp.exp(log_deviation) * noise.normal
         log_slope = 2 * (float(np.log(2)) - unsquashed - jax.nn.softplus(-2 * unsquashed))
         nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
-        logits = layers.by_dimension(self.layout, self.masked(flat, history))
         logs, allowed = jax.nn.log_softmax(logits), logits > -1e20
         floor = self.epsilon / max(len(self.layout.classes), 1) / allowed.sum(-1, keepdims=True)
         drawn_by = jnp.where(allowed, jnp.log(jnp.exp(logs) + floor + 1e-30), logits)
@@ -130,6 +130,27 @@ class SquashedActor(Policy):
         action = jnp.concatenate([jnp.tanh(unsquashed), classes.astype(unsquashed.dtype)], axis=-1)
         action = self.rate_limited(action, history)
         return Decision(action, SoftDetails(inputs, jnp.exp(logs), entropies, history))
+
+    def cloning_loss(self, history: History, action: Float[Array, "batch action"]) -> Terms:
+        """A squared error, as an action at its bound has no likelihood. It trains the encoder."""
+        seen = [self.encoder(history)] if self.encoder else []
+        inputs, reals = jnp.concatenate([self.numbers(history), *seen], -1), self.layout.reals
+        mean, log_deviation, logits = self._distribution(inputs, history)
+        wanted = self.choice(action, history)
+        miss = (jnp.tanh(mean) - wanted[:, :reals].clip(-CLONED_BOUND, CLONED_BOUND)) ** 2
+        noise = 0.01 * (log_deviation - np.log(CLONED_DEVIATION)) ** 2
+        nll = -layers.log_likelihood(logits, wanted[:, reals:])
+        return {"loss": jnp.concatenate([miss + noise, nll], axis=-1).mean(-1)}
+
+    def _distribution(
+        self, inputs: Float[Array, "batch inputs"], history: History
+    ) -> tuple[Array, Array, Array]:
+        """The Gaussian's mean and log deviation, and the logits by dimension."""
+        reals = self.layout.reals
+        mean, spread, flat = jnp.split(self.head(self.body(inputs)), [reals, 2 * reals], axis=-1)
+        span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
+        log_deviation = LOWEST_LOG_DEVIATION + span * jax.nn.sigmoid(spread + 1.2)
+        return mean, log_deviation, layers.by_dimension(self.layout, self.masked(flat, history))
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
         """The critics share its inputs, so all follow a moving normaliser by learning."""

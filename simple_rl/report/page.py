@@ -17,10 +17,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
+from simple_rl.analysis.baseline import BaselineRecord
 from simple_rl.analysis.evidence import Evidence, ModelChecks
 from simple_rl.analysis.validation import Validation
 from simple_rl.analysis.verdict import verdict
 from simple_rl.config.parsing import literal
+from simple_rl.data.episodes import INFO
 from simple_rl.report import log_figures, plots
 from simple_rl.run.settings import stored_config
 from simple_rl.storage import files, status
@@ -98,6 +100,7 @@ def _section(run: RunSummary) -> dict[str, Any]:
     runs = checks.validation if checks else None
     section = vars(run) | {"log": run.evidence.log, "verdict": verdict(run.evidence, checks)}
     if run.evidence.has_env:
+        section["numbers"] = _numbers(run.evidence.rows)
         section["picture"] = _picture(_training(run, runs))
         cause = "no step is held out yet" if checks else "the run has no trained world model"
         section["note"] = None if runs else f"No model error is shown: {cause}."
@@ -107,6 +110,18 @@ def _section(run: RunSummary) -> dict[str, Any]:
     if checks and checks.measured and runs:
         section["held_out"] = _picture(log_figures.held_out(runs, checks.measured))
     return section
+
+
+def _numbers(rows: list[Row]) -> dict[str, list[float | None]]:
+    """What the env's info said: in the first and last collection, and in the last evaluation."""
+    names = sorted({x for row in rows for x in row if x.startswith(INFO) or x == "success_rate"})
+    found: dict[str, list[float | None]] = {}
+    for name in names:
+        collected, evaluated = (
+            [*series(rows, x, name).values()] or [None] for x in ("collect", "eval")
+        )
+        found[name] = [collected[0], collected[-1], evaluated[-1]]
+    return found
 
 
 def _training(run: RunSummary, validation: Validation | None) -> Figure:
@@ -119,7 +134,10 @@ def _training(run: RunSummary, validation: Validation | None) -> Figure:
         axis.plot(list(trust), list(trust.values()), ".-", color=plots.DREAMED)
         label = "real steps" if run.status["real_steps"] else "epoch"
         axis.set(title="Trust in the model", xlabel=label, ylim=(0, 1.02))
-    _dreamed_beside_real(returns, run)
+    if run.evidence.baseline:
+        _beside_baseline(returns, run.evidence.baseline)
+    else:
+        _dreamed_beside_real(returns, run)
     _time_by_mode(times, run.evidence.rows)
     if validation:
         _model_error(forecasts, validation)
@@ -165,6 +183,21 @@ def _dreamed_beside_real(axis: Axes, run: RunSummary) -> None:
     )
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axis.legend()
+
+
+def _beside_baseline(axis: Axes, record: BaselineRecord) -> None:
+    edges = np.cumsum([0, *(epoch.steps for epoch in record.epochs)])
+    for label, color, on_trial in ("baseline", plots.REAL, False), ("trial", plots.DREAMED, True):
+        rewards = [x.reward if bool(x.freedom) == on_trial else np.nan for x in record.epochs]
+        axis.hlines(rewards, edges[:-1], edges[1:], color=color, linewidth=2, label=label)
+    if record.reference is not None:
+        axis.axhline(record.reference, color=plots.BASELINE, linestyle=":", label="baseline alone")
+    if record.takeovers:
+        along = axis.get_xaxis_transform()
+        marks = record.takeovers, [0.03] * len(record.takeovers)
+        axis.plot(*marks, "^", color=plots.GROUPS[1], transform=along, label="takeover")
+    axis.set(title="Reward a step while learning", xlabel="real steps")
+    axis.legend(fontsize="x-small")
 
 
 def _model_error(axis: Axes, validation: Validation) -> None:

@@ -13,6 +13,7 @@ from simple_rl.storage.status import read_counters
 
 SHORT_EPOCH = 250  # Where episodes go on across epochs, and so a short one costs nothing.
 SHORT_EPOCH_OF_FRAMES = 1000  # Their networks take longer to save, and learn less from a step.
+LEAST_EPOCHS = 10  # Beside a baseline, so that a candidate has the time to earn its freedom.
 STEPS, EPOCHS, SIZE = "SimPLe.steps", "SimPLe.n_epochs", "SimPLe.real_steps_per_epoch"
 
 
@@ -32,7 +33,10 @@ def in_epochs(config: Config, settings: SimPLe, directory: RunDirectory) -> dict
     size = settings.real_steps_per_epoch
     if SIZE not in order or config.bindings[SIZE].ours:
         short = (SHORT_EPOCH_OF_FRAMES if settings.images else SHORT_EPOCH) * settings.real_streams
-        size = before.value(SIZE, short if settings.continue_episodes else size)
+        if settings.baseline.controller:
+            short = min(size, max(settings.training_steps // LEAST_EPOCHS, settings.real_streams))
+        fitted = settings.continue_episodes or settings.baseline.controller
+        size = before.value(SIZE, short if fitted else size)
     done, taken = read_counters(directory).collected
     epochs = done + max(math.ceil((settings.training_steps - taken) / size), 0)
     if (before.value(STEPS), before.value(SIZE)) == (settings.steps, size):
@@ -48,10 +52,22 @@ def for_training(settings: SimPLe, counters: Counters) -> int:
 
 
 def current_epoch(settings: SimPLe, counters: Counters) -> Epoch:
-    """The budget may cut the last one short."""
     earlier = counters.epoch_began_at.get("collect", 0)
+    return _epoch(settings, counters.epoch, earlier)._replace(skipped=counters.skipped_epochs)
+
+
+def epochs_to_collect(settings: SimPLe, counters: Counters) -> list[Epoch]:
+    epochs, (first, earlier) = [], counters.collected
+    for number in range(first, settings.n_epochs):
+        epochs.append(_epoch(settings, number, earlier))
+        earlier += epochs[-1].new_steps
+    return epochs
+
+
+def _epoch(settings: SimPLe, number: int, earlier: int) -> Epoch:
+    """The budget may cut the last one short."""
     left = (settings.training_steps or sys.maxsize) - earlier
-    return Epoch(counters.epoch, earlier, max(min(settings.real_steps_per_epoch, left), 0))
+    return Epoch(number, earlier, max(min(settings.real_steps_per_epoch, left), 0))
 
 
 def for_evaluation(settings: SimPLe, counters: Counters, spent: int, first: bool = False) -> int:
@@ -60,8 +76,10 @@ def for_evaluation(settings: SimPLe, counters: Counters, spent: int, first: bool
     The `first` episode after the last epoch may take more, so that every run gets a score.
     """
     training = for_training(settings, counters)
-    if settings.steps and not settings.env.repeatable:
-        return settings.steps - max(training, counters.real_steps) - counters.repeated_steps - spent
+    if settings.steps and settings.counts_every_step:
+        # A simulator's repeats after a stop do not count, or the stop would change the result.
+        lost = 0 if settings.env.repeatable else counters.repeated_steps
+        return settings.steps - max(training, counters.real_steps) - lost - spent
     if settings.eval.episodes is not None or settings.offline:
         return sys.maxsize
     if first:

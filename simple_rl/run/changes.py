@@ -13,6 +13,7 @@ from simple_rl.envs.client import EnvClient
 from simple_rl.envs.pool import EnvPool
 from simple_rl.logs.settings import matching
 from simple_rl.run import collector
+from simple_rl.run.baseline import is_code
 from simple_rl.run.context import Run
 from simple_rl.run.settings import Resolved, SimPLe, stored
 from simple_rl.storage import fingerprints
@@ -23,8 +24,10 @@ from simple_rl.storage.manifest import Manifest
 log = logging.getLogger(__name__)
 HOSTING = tuple(f"Env.{name}" for name in making.HOSTING)
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers", *HOSTING)
-READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model", "Log.")  # Too late to change.
-SCORING = ("Env.", "Eval.max_steps", "Eval.temperature")  # Scores under others cannot be pooled.
+# It is too late to change these.
+READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model", "Log.", "Baseline.controller")
+# Scores that were taken under other values of these cannot be pooled.
+SCORING = ("Env.", "Eval.max_steps", "Eval.temperature", "Eval.reset_options", "Eval.kwargs")
 
 
 class Changes(NamedTuple):
@@ -48,6 +51,8 @@ def check(directory: RunDirectory, new: Resolved, accept: bool, names_data: bool
     # A simulator can show whether an edit matters. A real system cannot take a step again.
     doubtful = bool(env) and settings.env.repeatable and not accept
     differences |= dict.fromkeys(rules + env * (not doubtful), "its code was edited")
+    baseline = fingerprints.changed(inputs.get("baseline", {}), _baseline(settings))
+    differences |= dict.fromkeys(baseline * ("baseline" in inputs), "the baseline has changed")
     fixed = any(key.startswith(READ_ONCE) for key in differences)
     fixed |= bool(settings.recording or (rules and settings.log.files))
     if differences and (fixed or not accept):
@@ -70,6 +75,7 @@ def inputs(
     return {
         "data": earlier["data"] if "data" in earlier else _data(settings),
         "env": fingerprints.of_code(env),
+        "baseline": _baseline(settings),
         "rules": fingerprints.of_code(
             fingerprints.source_files([settings.reward_fn, settings.done_fn])
         ),
@@ -112,6 +118,13 @@ def _data(settings: SimPLe) -> Fingerprints:
         source = Path(settings.initial_episodes).expanduser().absolute()
         paths += sorted(RunDirectory(source).episodes.glob("*.shard")) or [source]
     return fingerprints.of_data(paths)
+
+
+def _baseline(settings: SimPLe) -> Fingerprints:
+    name = settings.baseline.controller or ""
+    if is_code(name):
+        return fingerprints.of_code([name.rpartition(":")[0]])
+    return fingerprints.of_data([RunDirectory(name).policy, Path(name)] if name else [])
 
 
 def _edited(code: Fingerprints) -> list[str]:

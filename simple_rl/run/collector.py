@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,7 +11,7 @@ import numpy as np
 
 from simple_rl.core import seeds
 from simple_rl.core.errors import Error, Interrupted, Refused
-from simple_rl.data.episodes import EpisodeBatch, Step
+from simple_rl.data.episodes import FLAGS, FREEDOM, INFO, TEST_SIGNAL, EpisodeBatch, Step
 from simple_rl.data.store import INITIAL, EpisodeId
 from simple_rl.envs import determinism
 from simple_rl.envs.client import EnvClient
@@ -79,6 +80,13 @@ class Collect(CollectorMode):
         }
         if ended:
             row["return"] = float(np.mean([store.total_reward(id) for id in ended]))
+        if successes := [x.success for x in segments if x.ended and not math.isnan(x.success)]:
+            row["success_rate"] = float(np.mean(successes))
+        for name, tally in sorted(store.notes(epoch).items()):
+            if name.startswith(INFO) or name in (FREEDOM, TEST_SIGNAL):
+                row[name.removeprefix(FLAGS)] = tally.total / tally.steps
+            else:
+                row[f"{name.removeprefix(FLAGS)}_steps"] = tally.steps
         if ended and (clip := self.settings.reward_clip):
             clipped = [store.episode(id).arrays["rewards"].clip(-clip, clip).sum() for id in ended]
             row["clipped_return"] = float(np.mean(clipped))
@@ -139,18 +147,21 @@ class Collect(CollectorMode):
         env.stands_at = id
 
     def _play(
-        self, id: EpisodeId, so_far: EpisodeBatch | None, most: int, env: EnvClient
+        self, id: EpisodeId, so_far: EpisodeId | None, most: int, env: EnvClient
     ) -> Iterator[Step]:
         codecs, seed, longest = self.run.codecs, seed_at(self.settings.seed, id), _longest(self.run)
         if so_far is None:
             return play(env, codecs, self._behavior, seed, min(most, longest), str(id))
-        earlier = determinism.latest_steps(so_far, codecs, self.settings.policy.frames - 1)
+        # A supervisor wants the last step, even where the policy does not.
+        count = max(self.settings.policy.frames - 1, bool(self.settings.baseline.controller))
+        tail, length = self._store.tail(so_far, count), self._store.length(so_far)
+        earlier = determinism.latest_steps(tail, codecs, count)
         policy = self._behavior(seeds.derive(seed, "actions"), earlier)
-        observation, action = (determinism.values_at(so_far, codec, -1) for codec in codecs)
-        steps = range(so_far.steps, min(so_far.steps + most, longest))
+        observation, action = (determinism.values_at(tail, codec, -1) for codec in codecs)
+        steps = range(length, min(length + most, longest))
         return play_on(env, codecs, policy, observation, action, steps, str(id))
 
-    def _taken_up(self, env: EnvClient, id: EpisodeId) -> EpisodeBatch | None:
+    def _taken_up(self, env: EnvClient, id: EpisodeId) -> EpisodeId | None:
         """The episode that the last epoch left unfinished, with the env standing at its end."""
         last = unfinished(self.run, id.epoch - 1, id.stream) if id.number == 0 else None
         if last is None or (env.stands_at != last and not self.settings.env.repeatable):
@@ -158,7 +169,7 @@ class Collect(CollectorMode):
         if env.stands_at != last and (found := repeat(self.run, env, last)):
             self._explain(found, env, last)
             return None
-        return self._store.episode(last)
+        return last
 
     def _explain(self, found: Difference, env: EnvClient, id: EpisodeId) -> None:
         """A reward that differs in the same way twice is no noise: the env has been edited."""
@@ -220,5 +231,5 @@ def seed_at(seed: int, id: EpisodeId) -> int:
 
 
 def _longest(run: Run) -> int:
-    endless = run.settings.continue_episodes and not run.time_limit
+    endless = run.settings.continue_episodes and run.settings.env.repeatable and not run.time_limit
     return LONGEST_EPISODE if endless else sys.maxsize

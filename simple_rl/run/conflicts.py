@@ -10,7 +10,9 @@ from simple_rl.agents.sac import SAC
 from simple_rl.config.parsing import Config
 from simple_rl.core.errors import UsageError
 from simple_rl.models.model import members_of
+from simple_rl.models.narx import NARX
 from simple_rl.policies.controller import Controller
+from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.squashed import SquashedPolicy
 from simple_rl.run.settings import Dreams, SimPLe, Trainer
 
@@ -27,18 +29,24 @@ def check(settings: SimPLe) -> None:
     learns_offline = settings.model or settings.off_policy
     soft = isinstance(settings.learner, SAC), isinstance(settings.policy, SquashedPolicy)
     built_in = isinstance(settings.learner, SAC | AWR | Backprop | Learner)
-    analytic = isinstance(settings.learner, Backprop), isinstance(settings.policy, Controller)
+    analytic = (
+        isinstance(settings.learner, Backprop),
+        isinstance(settings.policy, Controller | IncrementalPolicy),
+    )
     limits = settings.limits
-    table = settings.log
+    table, baseline = settings.log, settings.baseline.controller
     problems = {
         "Log has columns but no file: give --log, or set Log.files": table.columns
         and not table.files,
         "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
         "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
         "and from base for other learners and policies": built_in and soft[0] != soft[1],
-        "Backprop and Controller work only with each other, and with a model: bind both "
-        "SimPLe.learner and SimPLe.policy": (built_in and analytic[0] != analytic[1])
-        or (analytic[0] and not settings.dreams_in(0)),
+        "Backprop works only with a model, and with Controller or IncrementalPolicy, as they do "
+        "only with it: bind both SimPLe.learner and SimPLe.policy": (
+            (built_in and analytic[0] != analytic[1]) or (analytic[0] and not settings.dreams_in(0))
+        ),
+        "under Backprop, IncrementalPolicy and NARX work only with each other": analytic[0]
+        and isinstance(settings.policy, IncrementalPolicy) != isinstance(settings.model, NARX),
         "under Limits.rate a policy must know its last action, so it needs two frames or more": (
             limits.rate and settings.policy.frames < 2
         ),
@@ -52,9 +60,15 @@ def check(settings: SimPLe) -> None:
         "SimPLe.reward_fn": (limits.rate or limits.observations)
         and table.files
         and not settings.trains_policy,
-        "Cloning.steps needs a policy such as MLPPolicy; start from the preset base": (
-            (soft[1] or analytic[1]) and settings.cloning.steps
+        "a baseline needs an env to act in, and a world model to screen its candidates": (
+            baseline and (settings.offline or not settings.dreams_in(0))
         ),
+        "beside a baseline the policy does not take its own steps, so it cannot learn on-policy": (
+            baseline and settings.learn_from_real_steps
+        ),
+        "give Env.track or Log.track, not both": settings.env.track and table.track,
+        "Eval.kwargs needs a second copy of the env, and a real system has none: use "
+        "Eval.reset_options": settings.eval.kwargs and not settings.env.repeatable,
         "SimPLe.continue_episodes, noise_hold and relabel are for learners that do not need the "
         "policy's own latest steps": settings.on_policy_in(0)
         and (settings.continue_episodes or settings.noise_hold > 1 or settings.relabel),
@@ -70,7 +84,8 @@ def check(settings: SimPLe) -> None:
             settings.on_policy_in(0) and settings.temperature != 1
         ),
         "Cloning.steps and SimPLe.initial_share need SimPLe.initial_episodes": (
-            not has_data and (settings.cloning.steps or settings.initial_share is not None)
+            not has_data
+            and ((settings.cloning.steps and not baseline) or settings.initial_share is not None)
         ),
         f"SimPLe.{', '.join(wanting)} needs a SimPLe.model": wanting and settings.model is None,
         f"each batch, and equally each micro-batch, must serve all {members} ensemble members": (
@@ -89,6 +104,8 @@ def check(settings: SimPLe) -> None:
     for problem, present in problems.items():
         if present:
             raise UsageError(problem)
+    if settings.eval.every and settings.counts_every_step:
+        log.warning("Eval.every has no effect here: only the last epoch is evaluated")
     if settings.model and members == 1 and settings.offline:
         log.warning("dreams go unpenalised unless the model reports its disagreement")
     no_baseline = isinstance(settings.learner, DQN | AWR) or not getattr(

@@ -8,6 +8,7 @@ from simple_rl.run.dataset import Dataset
 from simple_rl.run.mode import Epoch
 from simple_rl.run.run_files import RunFiles
 from simple_rl.run.settings import SimPLe
+from simple_rl.run.trials import Trials
 from simple_rl.spaces.codec import Codecs
 
 
@@ -20,10 +21,12 @@ class Run:
     files: RunFiles
     data: Dataset
     accept_changes: bool = False
+    stepping: bool = False  # Whether the env runs on beside the modes.
 
     def __post_init__(self) -> None:
         """A kill may have left steps in the files that no checkpoint has counted."""
         counters, stored = self.files.counters, self.files.episodes.collected_steps
+        self.trials = Trials(self.files.episodes, self.settings.baseline)
         self._earlier_calls = counters.repeated_steps + max(
             counters.real_steps + counters.eval_steps, stored + self.files.scored_steps
         )
@@ -38,6 +41,8 @@ class Run:
         return self._earlier_calls + (self.envs.steps if self.envs else 0)
 
     def count_repeats(self) -> None:
-        """While no env is stepping. A call that led to no stored step has to be made again."""
-        counters = self.files.counters
-        counters.repeated_steps = max(self.calls - counters.real_steps - counters.eval_steps, 0)
+        """A call that led to no stored step has to be made again."""
+        counters, repeatable = self.files.counters, self.settings.env.repeatable
+        stored = counters.real_steps if repeatable else self.files.episodes.collected_steps
+        if not self.stepping:  # Or the step in flight would count.
+            counters.repeated_steps = max(self.calls - stored - counters.eval_steps, 0)

@@ -1,13 +1,24 @@
 """What a learner reads: the store, up to the end of some epoch."""
 
+from typing import NamedTuple
+
 from simple_rl.data.hindsight import Hindsight
 from simple_rl.data.replay import Replay
 from simple_rl.data.store import INITIAL, EpisodeStore
 from simple_rl.models.model import WorldModel
 from simple_rl.models.simulator import Simulator
 from simple_rl.run.settings import SimPLe
+from simple_rl.run.supervisor import Envelope
 from simple_rl.spaces.codec import Codecs
 from simple_rl.trainer import devices
+
+
+class Summary(NamedTuple):
+    """What the collector needs to know of the steps that were read."""
+
+    steps: int
+    evidence: float  # As `Buffer.evidence`.
+    envelope: Envelope
 
 
 class Dataset:
@@ -23,7 +34,8 @@ class Dataset:
     ) -> None:
         """With room for the stored steps, and for those still to be imported or collected."""
         self.settings, self.codecs, self.time_limit = settings, codecs, time_limit
-        self.rules, self._store, self._relabel = settings.rules(codecs), store, relabel
+        self.rules, self._store, self.relabel = settings.rules(codecs), store, relabel
+        self.to_collect = to_collect
         initial = store.steps(INITIAL) + to_import
         masks = settings.model and settings.model.masks_readings
         self.replay = Replay(
@@ -32,6 +44,8 @@ class Dataset:
             settings.trainer.held_out.fitted(initial),
             *(settings.initial_share, settings.reward_clip, settings.recency, time_limit),
             bad_readings=("masked" if masks else "avoided") if settings.log.files else "none",
+            tracking=bool(settings.log.track),
+            imitates=bool(settings.cloning.steps or settings.baseline.controller),
         )
         self.buffer, self._next = self.replay.buffer(), INITIAL
 
@@ -46,9 +60,16 @@ class Dataset:
                 and self.rules.knows_reward
             ):
                 batches = map(self.rules.rewarded, batches)  # As the log's rows were.
-            self.replay.extend(batches, epoch == INITIAL, self._relabel)
+            self.replay.extend(batches, epoch == INITIAL, self.relabel)
         if last_epoch >= self._next:
             self.buffer, self._next = devices.replicate(self.replay.buffer()), last_epoch + 1
+
+    @property
+    def summary(self) -> Summary:
+        """Only a run with a baseline has any use for an envelope."""
+        layout = self.codecs.observation.layout if self.settings.baseline.controller else None
+        envelope = Envelope.of(self.replay, layout) if layout else Envelope()
+        return Summary(self.replay.steps, float(self.buffer.evidence), envelope)
 
     def simulator(self, model: WorldModel) -> Simulator:
         settings = self.settings.model

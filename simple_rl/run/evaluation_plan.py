@@ -7,9 +7,10 @@ from simple_rl.run import budget
 from simple_rl.run.context import Run
 from simple_rl.storage.metrics import Row
 
-Planned = tuple[float | None, int]  # An episode's temperature, None for random actions, and number.
+Planned = tuple[float | None, int]  # An episode's temperature, None for the reference, and number.
 EPISODES = 10  # The most, unless `Eval.episodes` is set.
 FIRST_EPISODES = 3  # Those of the policy that come before any other kind.
+LEAST_PAIRS = 4, 2  # Episodes are cut so that these fit: if none has ever ended, and otherwise.
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Plan:
 
     @property
     def is_due(self) -> bool:
-        every = self.run.settings.eval.every
+        every = None if self.run.settings.counts_every_step else self.run.settings.eval.every
         return bool(self.run.envs and (self.is_last or (every and (self.epoch + 1) % every == 0)))
 
     @property
@@ -82,9 +83,49 @@ class Plan:
         return max(alike or [x["length"] for x in scores.values()] or collected or [self.longest])
 
 
+class PairedPlan(Plan):
+    """Beside a baseline: pairs of episodes with one seed each, in the order A B, B A, A B.
+
+    That cancels what the seed decides, and any steady drift. A takeover or a trip ends it.
+    """
+
+    @property
+    def episodes(self) -> list[Planned]:
+        settings = self.run.settings.eval
+        count = EPISODES if settings.episodes is None else settings.episodes
+        sides = None, settings.temperature
+        return [(side, n) for n in range(count) for side in sides[:: -1 if n % 2 else 1]]
+
+    def next(self) -> tuple[list[Planned], int]:
+        run, scores, left = self.run, self.scores, self.steps_left()
+        store = run.files.episodes
+        lengths = [
+            store.length(id) for epoch in store.epochs if epoch >= 0 for id in store.ended(epoch)
+        ]
+        budget = left + sum(score["length"] for score in scores.values())
+        cap = min(self.longest, budget // (2 * LEAST_PAIRS[bool(lengths)]))
+        expected = min(max([*lengths, *(x["length"] for x in scores.values())], default=cap), cap)
+        needed = 1 if len(scores) % 2 else 2 * expected
+        return self.to_do[: cap > 0 and left >= needed and not self._stopped], min(cap, left)
+
+    @property
+    def _stopped(self) -> bool:
+        ours = [score for (side, _), score in self.scores.items() if side is not None]
+        routine = self.run.trials.standing(self.epoch + 1).routine_endings
+        return any(x["takeover_steps"] or (is_trip(x) and not routine) for x in ours)
+
+
+def is_trip(score: Row) -> bool:
+    return bool(score["terminated"] and not score.get("success"))
+
+
+def plan_of(run: Run, epoch: int) -> Plan:
+    return (PairedPlan if run.settings.baseline.controller else Plan)(run, epoch)
+
+
 def most_steps(run: Run) -> int:
     """That evaluation may still take, in the rest of the run."""
-    last = Plan(run, run.settings.n_epochs - 1)
+    last = plan_of(run, run.settings.n_epochs - 1)
     earlier = sum(Plan(run, epoch).is_due for epoch in range(run.epoch.number, last.epoch))
     episodes = earlier * len(Plan(run, last.epoch - 1).episodes) + len(last.to_do)
     left = last.steps_left()

@@ -2,20 +2,22 @@
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from typing import Any
 
 import numpy as np
 
 from simple_rl.core import seeds
-from simple_rl.data.episodes import Step
-from simple_rl.envs.stepping import Steppable, play, random_behavior
-from simple_rl.policies import acting
-from simple_rl.policies.distributions import Sampling
-from simple_rl.policies.policy import Policy
+from simple_rl.data.episodes import INFO, SUCCESS, TAKEOVER, Step
+from simple_rl.envs.client import EnvClient
+from simple_rl.envs.stepping import Steppable, play
+from simple_rl.run import exploration
 from simple_rl.run.collector import unfinished
 from simple_rl.run.context import Run
-from simple_rl.run.evaluation_plan import Plan, Planned
+from simple_rl.run.evaluation_plan import Planned, plan_of
+from simple_rl.run.exploration import Snapshot
 from simple_rl.run.mode import CollectorMode, Epoch, Span, Work
 from simple_rl.run.state import State
 from simple_rl.storage.archive import Arrays
@@ -29,16 +31,22 @@ class Evaluate(CollectorMode):
 
     name = "eval"
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.settings, self._plan = run, run.settings, Plan(run, run.epoch.number)
+    def __init__(self, run: Run, snapshot: Snapshot, epoch: int) -> None:
+        self.run, self.settings, self._snapshot = run, run.settings, snapshot
+        self._plan, self._paired = plan_of(run, epoch), bool(run.settings.baseline.controller)
         self._in_flight: dict[Planned, int] = {}  # The steps of the episodes under way.
         self._earlier = run.files.scored_steps - sum(
             x["length"] for x in self._plan.scores.values()
         )
 
     def steps(self, epoch: Epoch) -> int:
+        """Beside a baseline, a policy must have earned its evaluation."""
         plan = self._plan
-        return len(plan.episodes) if plan.is_due and (plan.scores or plan.next()[0]) else 0
+        if not plan.is_due:
+            return 0
+        proven = self._paired and self.run.trials.standing(plan.epoch + 1).proven
+        allowed = not self._paired or (proven and self._snapshot.cleared)
+        return len(plan.episodes) if plan.scores or (allowed and plan.next()[0]) else 0
 
     def stored(self, epoch: int) -> int:
         return len(self._plan.scores)
@@ -51,9 +59,15 @@ class Evaluate(CollectorMode):
         assert envs is not None
         streams, step = range(self.settings.real_streams), span.now
         goes_on = not plan.is_last and any(unfinished(self.run, plan.epoch, x) for x in streams)
-        spare = envs.spare if goes_on else None
-        episode = functools.partial(self._episode, state.agent.policy, goes_on and not spare)
-        try:
+        with ExitStack() as stack:
+            stack.callback(lambda: setattr(counters, "eval_steps", self._steps_taken))
+            if kwargs := self.settings.eval.kwargs:
+                if plan.is_last:
+                    envs.close_envs()
+                spare: EnvClient | None = stack.enter_context(envs.variant(kwargs))
+            else:
+                spare = envs.spare if goes_on else None
+            episode = functools.partial(self._episode, goes_on and not spare)
             while (batch := plan.next())[0]:
                 jobs = [functools.partial(episode, each, batch[1]) for each in batch[0]]
                 with closing(envs.run(jobs, on=spare)) as scores:
@@ -61,8 +75,6 @@ class Evaluate(CollectorMode):
                         step = min(step + bool(score), span.last - 1)
                         counters.eval_steps = self._steps_taken
                         yield state, step, {}
-        finally:
-            counters.eval_steps = self._steps_taken
 
     def finish(self, state: State, span: Span) -> Row:
         settings = self.settings.eval
@@ -73,14 +85,17 @@ class Evaluate(CollectorMode):
             "episodes": len(ours),
             "steps": self.run.files.scored_steps - self._earlier,
         }
-        others = {f"return_at_{each:g}": each for each in settings.other_temperatures}
-        for name, temperature in (*others.items(), ("random_return", None)):
+        others: dict[str, float | None] = {
+            f"return_at_{each:g}": each for each in settings.other_temperatures
+        }
+        others["baseline_return" if self._paired else "random_return"] = None
+        for name, temperature in others.items():
             if counted := self._counted(temperature):
                 row[name] = _mean(counted)
         if all("clipped_return" in score for score in ours):
             row["clipped_return"] = _mean(ours, "clipped_return")
         warn_of_cut(ours)
-        return row
+        return row | info_of(ours)
 
     def distributions(self, state: State, span: Span) -> Arrays:
         ours = self._counted(self.settings.eval.temperature)
@@ -102,21 +117,20 @@ class Evaluate(CollectorMode):
         return [score for score in scores if not score["cut"] or score["length"] == longest]
 
     def _episode(
-        self, policy: Policy, cuts: bool, planned: Planned, cap: int, env: Steppable
+        self, cuts: bool, planned: Planned, cap: int, env: Steppable
     ) -> Iterator[Row | None]:
         """It `cuts` the unfinished episodes of collection, if it has to take their env."""
         (temperature, number), epoch = planned, self._plan.epoch
-        behavior = random_behavior(policy.layout)
-        if temperature is not None:
-            behavior = acting.behavior(policy, Sampling(temperature))
+        behavior = exploration.for_evaluation(self.run, self._snapshot, temperature)
         seed = seeds.derive(self.settings.seed, "eval", epoch, number)
         name = f"evaluation episode {number} of epoch {epoch}"
         notes = {"epoch": epoch, "temperature": temperature, "number": number, "cuts": cuts}
         score: Row = {}
         whole, self._in_flight[planned] = False, 0
         try:
-            steps = play(env, self.run.codecs, behavior, seed, cap, name)
-            for score in running_score(steps, self.settings.reward_clip):
+            options = self.settings.eval.reset_options
+            steps = play(env, self.run.codecs, behavior, seed, cap, name, options)
+            for score in running_score(steps, self.settings.reward_clip, self._paired):
                 self._in_flight[planned] = score["length"]
                 if score["cut"] and score["length"] < cap:
                     yield None
@@ -128,10 +142,21 @@ class Evaluate(CollectorMode):
         yield score
 
 
-def running_score(steps: Iterable[Step], reward_clip: float | None = None) -> Iterator[Row]:
-    """An episode's score after each of its steps."""
+def running_score(
+    steps: Iterable[Step], reward_clip: float | None = None, paired: bool = False
+) -> Iterator[Row]:
+    """An episode's score after each of its steps. Under "info" are each number's sum and count."""
     score: Row = {"return": 0.0, "length": 0}
+    score |= {"rewards": [], "takeover_steps": 0} if paired else {}
     for step in steps:
+        if paired:
+            score["rewards"].append(step.reward)
+            score["takeover_steps"] += TAKEOVER in step.notes
+        for name in (name for name in step.notes if name.startswith(INFO)):
+            total, count = score.setdefault("info", {}).get(name, (0.0, 0))
+            score["info"][name] = total + step.notes[name], count + 1
+        if SUCCESS in step.notes:
+            score["success"] = step.notes[SUCCESS]
         score["return"] += step.reward
         if reward_clip:
             clipped = min(max(step.reward, -reward_clip), reward_clip)
@@ -140,6 +165,17 @@ def running_score(steps: Iterable[Step], reward_clip: float | None = None) -> It
         score["cut"] = not (step.terminated or step.truncated)
         score["terminated"] = step.terminated
         yield score
+
+
+def info_of(scores: list[Row]) -> Row:
+    """The mean over the steps of each number in the env's info, and the success rate."""
+    sums: dict[str, Any] = defaultdict(float)
+    for name, pair in (item for score in scores for item in score.get("info", {}).items()):
+        sums[name] += np.array(pair)
+    row = {name: float(total / count) for name, (total, count) in sorted(sums.items())}
+    if any("success" in score for score in scores):
+        row["success_rate"] = float(np.mean([score.get("success", 0) for score in scores]))
+    return row
 
 
 def _mean(scores: list[Row], name: str = "return") -> float:

@@ -1,21 +1,61 @@
-"""The learner's snapshot for the collector: the behaviour policy of an epoch."""
+"""What the learner hands to the collector, and the behaviour policies that are made of it."""
+
+from typing import NamedTuple
 
 from simple_rl.agents.algorithm import Agent
 from simple_rl.envs.stepping import Behavior, random_behavior
 from simple_rl.policies import acting
-from simple_rl.run.dataset import Dataset
-from simple_rl.run.mode import Epoch
+from simple_rl.policies.distributions import Sampling
+from simple_rl.run.context import Run
+from simple_rl.run.dataset import Summary
+from simple_rl.run.supervisor import Supervisor
+
+EVALUATION_MARGIN = 2  # Times `Baseline.margin`. There, a takeover costs a policy its verdict.
 
 
-def behavior(data: Dataset, agent: Agent, epoch: Epoch) -> Behavior:
-    settings, (observation, action) = data.settings, data.codecs.layouts
-    untrained = epoch.number == 0 and not (settings.cloning.steps or settings.on_policy_in(0))
+class Snapshot(NamedTuple):
+    agent: Agent
+    data: Summary
+    learned: bool  # Whether the agent has, from the run's own steps.
+    cleared: bool  # Whether it has passed its screening.
+
+    @classmethod
+    def of(cls, run: Run, agent: Agent, data: Summary) -> "Snapshot":
+        counters = run.files.counters
+        learned = counters.epoch > counters.skipped_epochs or bool(
+            {*counters.modes_done} - {"collect"}
+        )
+        return cls(agent, data, learned, counters.cleared)
+
+
+def for_collection(run: Run, snapshot: Snapshot, epoch: int) -> Behavior:
+    settings, layouts, data = run.settings, run.codecs.layouts, snapshot.data
+    if settings.baseline.controller:
+        standing = run.trials.standing(epoch)
+        if not (snapshot.cleared and standing.freedom):
+            return Supervisor(layouts, standing.signal)
+        candidate = acting.behavior(snapshot.agent.policy, Sampling(0))
+        envelope = data.envelope.widened(settings.baseline.margin)
+        return Supervisor(layouts, standing.signal / 2, candidate, envelope, standing.freedom)
+    untrained = not (snapshot.learned or settings.on_policy_in(0))
     # A policy that has seen no informative reward has blind spots, which chance does not share.
     patience = settings.fruitless_steps
-    stuck = patience is not None and data.replay.steps >= patience and data.buffer.evidence == 0
-    if untrained or (stuck and epoch.number and epoch.number % 2 == 0):
+    stuck = patience is not None and data.steps >= patience and data.evidence == 0
+    if not settings.cloning.steps and (untrained or (stuck and epoch and epoch % 2 == 0)):
         # Among discrete states nothing has inertia, and holding only narrows what is tried.
-        moves = observation.reals or observation.frame
-        return random_behavior(action, settings.longest_hold if moves else 1)
-    policy = settings.learner.explorer(agent)
+        moves = layouts.observation.reals or layouts.observation.frame
+        return random_behavior(layouts.action, settings.longest_hold if moves else 1)
+    policy = settings.learner.explorer(snapshot.agent)
     return acting.behavior(policy, settings.collection_sampling, settings.noise_hold)
+
+
+def for_evaluation(run: Run, snapshot: Snapshot, temperature: float | None) -> Behavior:
+    """With no temperature, the reference: the baseline, or else random actions."""
+    layouts, baseline = run.codecs.layouts, run.settings.baseline
+    if temperature is None:
+        return Supervisor(layouts) if baseline.controller else random_behavior(layouts.action)
+    behavior = acting.behavior(snapshot.agent.policy, Sampling(temperature))
+    if not baseline.controller:
+        return behavior
+    envelope = snapshot.data.envelope.widened(EVALUATION_MARGIN * baseline.margin)
+    return Supervisor(layouts, 0.0, behavior, envelope)

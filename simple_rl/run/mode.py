@@ -19,6 +19,12 @@ class Epoch(NamedTuple):
     number: int
     earlier_steps: int  # Real steps, before this epoch and in it.
     new_steps: int
+    skipped: int = 0  # Earlier epochs after which nothing was learned.
+
+    @property
+    def round(self) -> int:
+        """The number of earlier rounds of learning."""
+        return self.number - self.skipped
 
     def update_share(self, taper: int | None) -> float:
         """The share of its updates that a new step gets: one among many changes less."""

@@ -26,9 +26,9 @@ class TrainModel(LearnerMode):
 
     def steps(self, epoch: Epoch) -> int:
         settings, trainer = self.settings, self.settings.trainer
-        if not settings.dreams_in(epoch.number):
+        if not settings.dreams_in(epoch.round):
             return 0
-        if epoch.number == settings.model_free_epochs:
+        if epoch.round == settings.model_free_epochs:
             return trainer.first_steps
         share = (trainer.steps_per_real_step or 0) * epoch.update_share(settings.taper)
         return math.ceil(share * epoch.new_steps) or trainer.steps
@@ -38,9 +38,11 @@ class TrainModel(LearnerMode):
         start = state.model
         assert start is not None
         if span.now == span.first:
-            weights = jax.device_get(start.weights).adapted(self.data.replay.statistics())
+            weights = jax.device_get(start.weights)
+            if not settings.baseline.warm_start:  # Or the weights would lose their meaning.
+                weights = weights.adapted(self.data.replay.statistics())
             start = start._replace(weights=weights.fitted(buffer))
-        rate = trainer.later_rate if span.epoch.number > settings.model_free_epochs else 1.0
+        rate = trainer.later_rate if span.epoch.round > settings.model_free_epochs else 1.0
         ramp = Ramp(span.first, span.last, rate, rate * trainer.final_rate)
         slices = self._loop.advance(start, buffer, span.now, span.last, ramp)
         if (held_out := bool(buffer.held_out.size)) and trainer.check_every:

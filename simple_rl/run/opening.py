@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ from simple_rl.run.evaluation_plan import most_steps
 from simple_rl.run.run_files import RunFiles
 from simple_rl.run.settings import Resolved, SimPLe
 from simple_rl.run.sources import Sources
-from simple_rl.run.state import State, first_state, with_earlier_model
+from simple_rl.run.state import State, first_state, with_earlier_model, with_earlier_weights
 from simple_rl.spaces.codec import Codecs
 from simple_rl.storage import trees
 from simple_rl.storage.directory import RunDirectory
@@ -40,6 +40,7 @@ def opened(
     accept_changes: bool = False,
     acting: Codecs | None = None,
     names_data: bool = True,
+    load_controller: Callable[[], Any] | None = None,
 ) -> Iterator[tuple[Run, State] | None]:
     """The run, locked and ready to go on, or None if it is finished.
 
@@ -71,6 +72,8 @@ def opened(
 
         stack.callback(pools.close)  # Before the lock is given up.
         envs = sources.open_envs(settings, pools)
+        if envs and load_controller:
+            envs.attach(load_controller)
         found = sources.gather(settings, envs, files, acting)
         data = _dataset(settings, found, files, envs)
         state = _state(data, files, changed)
@@ -125,6 +128,8 @@ def _state(data: Dataset, files: RunFiles, changed: changes.Changes) -> State:
             raise
         title = f"{files.directory.path} has weights that do not fit these changes:"
         raise UsageError("\n".join([title, *changed.lines, f"({error})"])) from error
+    if (baseline := data.settings.baseline).warm_start and not files.journal.saved:
+        state = with_earlier_weights(state, str(baseline.controller))
     if data.settings.initial_model and not files.journal.saved:
         return with_earlier_model(state, data.settings.initial_model, data.codecs)
     return state

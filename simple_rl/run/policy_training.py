@@ -55,7 +55,7 @@ class TrainPolicy(LearnerMode):
 
     def _train(self, state: State, data: Any, span: Span, final_rate: float) -> Work:
         agent, ramp = state.agent, Ramp(span.first, span.last, 1.0, final_rate)
-        if span.now == span.first:
+        if span.now == span.first and not self.settings.baseline.warm_start:
             trained = any(
                 span.local_steps.get(x.name) for x in (Clone, TrainOnReal, TrainWithModel)
             )
@@ -74,24 +74,25 @@ class TrainWithModel(TrainPolicy):
 
     def steps(self, epoch: Epoch) -> int:
         settings, dreams = self.settings, self.settings.dreams
-        if not (settings.trains_policy and settings.dreams_in(epoch.number)):
+        if not (settings.trains_policy and settings.dreams_in(epoch.round)):
             return 0
         if settings.off_policy:
             return self._replays(epoch)
-        return round(dict(enumerate(dreams.multipliers)).get(epoch.number, 1) * dreams.iterations)
+        return round(dict(enumerate(dreams.multipliers)).get(epoch.round, 1) * dreams.iterations)
+
+    def compile(self, state: State) -> None:
+        """Only shapes matter here."""
+        if state.model and self.settings.trains_policy:
+            with devices.single_precision():
+                self._slices.compile(state.agent, self._simulator(state))
 
     @contextmanager
     def compiling_early(self, state: State) -> Iterator[None]:
-        """While the first steps are collected and the model compiles. Only shapes matter here."""
-
-        def compile(simulator: Simulator) -> None:
-            with devices.single_precision():
-                self._slices.compile(state.agent, simulator)
-
+        """While the first steps are collected and the model compiles."""
         with ThreadPoolExecutor(1) as threads:
             # On one core, two compilations at once would save no time and add up their memory.
-            if state.model and self.settings.trains_policy and machine.cores() > 1:
-                self._compiling = threads.submit(compile, self._simulator(state))
+            if machine.cores() > 1:
+                self._compiling = threads.submit(self.compile, state)
             yield
 
     def work(self, state: State, span: Span) -> Work:
@@ -137,8 +138,8 @@ class TrainOnReal(TrainPolicy):
 
     def steps(self, epoch: Epoch) -> int:
         if self.settings.off_policy:
-            return self._replays(epoch) * (not self.settings.dreams_in(epoch.number))
-        return int(self.settings.on_policy_in(epoch.number))
+            return self._replays(epoch) * (not self.settings.dreams_in(epoch.round))
+        return int(self.settings.on_policy_in(epoch.round))
 
     def work(self, state: State, span: Span) -> Work:
         buffer, newest = self.data.buffer, 1 if self.settings.off_policy else span.epoch.new_steps
@@ -153,12 +154,12 @@ class TrainOnReal(TrainPolicy):
 
 
 class Clone(TrainPolicy):
-    """Before all else, the policy imitates the initial episodes. Its steps are gradient steps."""
+    """Before all else, the policy imitates the expert. Its steps are gradient steps."""
 
     name = "cloning"
 
     def steps(self, epoch: Epoch) -> int:
-        return self.settings.cloning.steps if epoch.number == 0 else 0
+        return self.settings.cloning.steps if epoch.round == 0 else 0
 
     def work(self, state: State, span: Span) -> Work:
         # Cloning has an optimiser of its own, whose state stands in for the learner's.
@@ -166,6 +167,7 @@ class Clone(TrainPolicy):
         final_rate = self.settings.cloning.final_rate
         for after, step, reports in self._train(cloner, self.data.buffer, span, final_rate):
             agent = state.agent._replace(policy=after.agent.policy)
+            agent = self.settings.learner.after_cloning(agent)
             yield after._replace(agent=agent, cloning=after.agent.memory), step, reports
 
     def _iteration(self) -> Iteration:

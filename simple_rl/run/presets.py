@@ -1,13 +1,15 @@
-"""Which preset a run gets when none is named. It goes by the source of the steps alone."""
+"""Which preset a run gets when none is named. It goes by the spaces and the source of the steps."""
 
 from typing import NamedTuple
 
+from gymnasium.spaces import Box
+
 from simple_rl.config.binding import Builder
-from simple_rl.config.parsing import Config, Reference
+from simple_rl.config.parsing import Binding, Config, Reference
 from simple_rl.envs import games
 from simple_rl.envs.making import Env
 from simple_rl.envs.pool import PoolCache
-from simple_rl.run.settings import KNOWN, stored_codecs
+from simple_rl.run.settings import KNOWN, stored_codecs, stored_config
 from simple_rl.spaces import structure
 from simple_rl.spaces.images import looks_like_image
 from simple_rl.storage.directory import RunDirectory
@@ -19,6 +21,13 @@ class Presets(NamedTuple):
 
 
 VECTORS, IMAGES = Presets("general", "base"), Presets("pixels", "images")
+PLANT = Presets("plant", "base")
+OWN = (
+    *("Env.", "Log.", "Eval.", "Saving.", "Baseline.", "Cloning.steps", "SimPLe.seed"),
+    *("SimPLe.steps", "SimPLe.n_epochs", "SimPLe.initial_", "SimPLe.real_streams"),
+    *("SimPLe.real_workers", "SimPLe.real_steps_per_epoch", "SimPLe.policy_from_model"),
+)
+INHERITED = "Env.given", "Env.track", "Env.ignore", "Env.action_repeat"
 
 
 def fitting(asked: Config, pools: PoolCache) -> Presets:
@@ -34,8 +43,22 @@ def fitting(asked: Config, pools: PoolCache) -> Presets:
         return Presets("arcade", "atari_cpu")
     if "MinAtar/" in (settings.id or ""):
         return Presets("small_arcade", "minatar")
-    leaves = structure.leaves(pools(settings).spaces.observation)
-    return IMAGES if any(looks_like_image(leaf) for _, leaf in leaves) else VECTORS
+    spaces = pools(settings).spaces
+    seen, taken = ([leaf for _, leaf in structure.leaves(space)] for space in spaces[:2])
+    if any(map(looks_like_image, seen)):
+        return IMAGES
+    analog = any(map(_is_continuous, seen)) and all(map(_is_continuous, taken))
+    return PLANT if asked.value("Baseline.controller") and analog else VECTORS
+
+
+def _is_continuous(space: structure.Space) -> bool:
+    return isinstance(space, Box) and space.dtype != bool
+
+
+def inherited(run: RunDirectory) -> dict[str, Binding]:
+    """What a run takes over from the one that is its baseline: how it learns, but not where."""
+    bindings = stored_config(run).bindings.items()
+    return {key: x for key, x in bindings if key in INHERITED or not key.startswith(OWN)}
 
 
 def names_log(config: Config) -> bool:

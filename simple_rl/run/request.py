@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from simple_rl.config import parsing
 from simple_rl.config.parsing import Binding, Config, Source
@@ -11,11 +12,14 @@ from simple_rl.core.errors import UsageError
 from simple_rl.envs import making
 from simple_rl.envs.making import Factory
 from simple_rl.envs.pool import PoolCache
-from simple_rl.run import budget, conflicts, presets
-from simple_rl.run.settings import Resolved, import_folders, resolve
+from simple_rl.run import baseline, budget, conflicts, presets
+from simple_rl.run.settings import Resolved, import_folders, resolve, stored_config
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
+
+BASELINE = "Baseline.controller"
+CLONING_STEPS, TRIAL_STEPS = 2000, 500
 
 
 def requested(
@@ -29,9 +33,11 @@ def requested(
     *,
     pools: PoolCache,
     recording: bool = False,
+    controller: str | None = None,
 ) -> tuple[Resolved, RunDirectory]:
     """If the env has to be looked at, it stays open in `pools`."""
     lines = [*bindings, *_options(seed, bindings, env, steps, log)]
+    lines += [f"{BASELINE}={controller!r}"] if controller else []
     config = _read(sources, lines)
     directory = RunDirectory(
         _default_path(sources, env, config) if output_dir is None else output_dir
@@ -39,13 +45,17 @@ def requested(
     # A run that has begun is asked first, so that no env is made beside a live one.
     if directory.begun and not sources:
         config = _read([_own_config(directory)], lines)
+    elif not sources and (earlier := _baseline_run(config)):
+        config = _from_run(earlier, config)
     elif not sources or presets.lacks_one(config):
         directory.check_usable()
         fitting = presets.fitting(config, pools)
         config = _read([fitting.ppo if recording else fitting.default, *sources], lines)
+        _bind(config, "SimPLe.real_streams", pools.copies)
     _remember_last_action(config)
+    _start_from_expert(config, stored_config(directory) if directory.begun else None)
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
-    resolved = resolve(config, import_folders(runs))
+    resolved = resolve(config, import_folders([*runs, *filter(None, [_baseline_run(config)])]))
     resolved = resolved.replace(**budget.in_epochs(config, resolved.settings, directory))
     conflicts.check(resolved.settings)
     if not directory.begun:
@@ -85,7 +95,45 @@ def _read(sources: Sequence[Source], lines: Sequence[str]) -> Config:
         config.bindings["Log.files"] = named._replace(value=paths)
     if (named := config.bindings.get("Env.id")) and isinstance(named.value, str):
         config.bindings["Env.id"] = named._replace(value=making.anchored(named.value, named.folder))
+    if (named := config.bindings.get(BASELINE)) and isinstance(named.value, str):
+        config.bindings[BASELINE] = named._replace(
+            value=baseline.anchored(named.value, named.folder)
+        )
     return config
+
+
+def _bind(config: Config, key: str, value: Any) -> None:
+    """A default that depends on the rest. It yields to any binding."""
+    config.bindings.setdefault(key, Binding(value, "a default", ours=True))
+
+
+def _baseline_run(config: Config) -> RunDirectory | None:
+    name = config.value(BASELINE)
+    return RunDirectory.existing(name) if isinstance(name, str) and Path(name).is_dir() else None
+
+
+def _from_run(earlier: RunDirectory, asked: Config) -> Config:
+    config = stored_config(earlier)
+    config.bindings = presets.inherited(earlier) | asked.bindings
+    config.imports += asked.imports
+    _bind(config, "Baseline.warm_start", True)
+    _bind(config, "SimPLe.real_steps_per_epoch", TRIAL_STEPS)
+    return config
+
+
+def _start_from_expert(config: Config, stored: Config | None) -> None:
+    """With demonstrations or a baseline, the policy is cloned first. A run keeps its choice."""
+    has_baseline = config.value(BASELINE) and not config.value("Baseline.warm_start")
+    has_episodes = config.value("SimPLe.initial_episodes") or config.value("Log.files")
+    acts = config.value("SimPLe.real_steps_per_epoch") != 0
+    clones = (
+        (has_baseline or has_episodes) and acts and not config.value("SimPLe.policy_from_model")
+    )
+    defaults = {"Cloning.steps": CLONING_STEPS if clones else 0}
+    if has_baseline and config.value("Ensemble.members", 0) != 1:
+        defaults["Ensemble.held_out_members"] = 1
+    for key, value in defaults.items():
+        _bind(config, key, stored.value(key, 0) if stored else value)
 
 
 def _remember_last_action(config: Config) -> None:

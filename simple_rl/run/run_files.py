@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 from simple_rl.core.errors import DamageError, Error, Refused
 from simple_rl.core.signals import stop
@@ -34,12 +35,17 @@ class RunFiles:
         self.directory, self._resolved = directory, resolved
         self._saved_at, self._lock = time.monotonic(), threading.Lock()
         self._ranges: dict[tuple[int, int], DataRange] = {}  # By epoch, and its number of steps.
+        self.saved_state: State | None = None  # By this process.
         self.journal = Journal(directory.checkpoints, directory.metrics, self._read_logs)
         self._step, checkpoints = self.journal.step, self.journal.checkpoints
         if self.journal.saved is None:
             if checkpoints.mode_file.exists() or files.size_of(directory.metrics):
                 raise DamageError(f"the checkpoints are gone from {directory.checkpoints}")
             self._read_logs(None)
+
+    @property
+    def import_folders(self) -> list[Path]:
+        return self._resolved.folders
 
     @property
     def finished(self) -> bool:
@@ -120,7 +126,7 @@ class RunFiles:
     def add_score(self, score: metrics.Row) -> None:
         """Of one evaluation episode, which is then never taken again."""
         with self._lock:
-            self._evaluations.append(Archive({}, score))
+            self._evaluations.append(Archive({}, score), self.episodes.syncs_itself)
             self._scores.append(score)
             self._scored_steps += score["length"]
 
@@ -132,16 +138,24 @@ class RunFiles:
         """The checkpoint comes last: until it lands, a resumed run does the rest again."""
         if row:
             self.journal.add_row(row)
+        if not self._resolved.settings.env.repeatable:
+            self.counters.steps_ahead = self.episodes.collected_steps - self.counters.real_steps
         committed = {
             "episode_sizes": self.episodes.sync(),
             "evaluations_size": self._evaluations.sync(),
         }
         self.journal.save(self._step, state, dataclasses.asdict(self.counters) | committed)
         self._saved_at, stop.unsaved_work = time.monotonic(), False
+        self.saved_state = state
 
-    def close_epoch(self, state: State) -> None:
+    def sync(self) -> None:
+        """For a thread other than the one that adds steps and scores."""
+        self.episodes.sync()
+        self._evaluations.sync()
+
+    def close_epoch(self, state: State, skipped: bool = False) -> None:
         self.export(state)
-        self.counters.close_epoch()
+        self.counters.close_epoch(skipped)
         self.save(state)
 
     def export(self, state: State, best: bool = False) -> None:

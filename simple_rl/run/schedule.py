@@ -8,37 +8,51 @@ collect --> store --> train the model --> train the policy in it --> evaluate
 from collections.abc import Callable
 
 from simple_rl.envs.stepping import Behavior
-from simple_rl.run import exploration
 from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
+from simple_rl.run.dataset import Dataset
 from simple_rl.run.evaluator import Evaluate
+from simple_rl.run.exploration import Snapshot, for_collection
+from simple_rl.run.mode import LearnerMode
 from simple_rl.run.model_training import TrainModel
 from simple_rl.run.policy_training import Clone, TrainOnReal, TrainWithModel
 from simple_rl.run.resumable import run_mode
+from simple_rl.run.screening import Screen
 from simple_rl.run.state import State
 
 # Gets each finished epoch's number and score, and returns True to stop the run there.
 Callback = Callable[[int, float | None], bool | None]
 
 
+class Learning:
+    """The learner's modes: those that come `before` an epoch's steps, and those `after` them."""
+
+    def __init__(self, data: Dataset) -> None:
+        self.policy = TrainWithModel(data)
+        self.before: list[LearnerMode] = []
+        self.after = [TrainOnReal(data), TrainModel(data), self.policy, Screen(data)]
+        # Demonstrations are there from the start, but a baseline has to act first.
+        (self.after if data.settings.baseline.controller else self.before).insert(0, Clone(data))
+
+
 def train(run: Run, state: State, callback: Callback | None = None) -> None:
     """Each mode skips what the Restarter says that it has finished, or what is not set up."""
-    data, counters, first = run.data, run.files.counters, run.files.counters.epoch
-    clone, train_on_real = Clone(data), TrainOnReal(data)
-    train_model, train_policy = TrainModel(data), TrainWithModel(data)
-    with train_policy.compiling_early(state):
-        for number in range(first, run.settings.n_epochs):
+    data, counters, learning = run.data, run.files.counters, Learning(run.data)
+    with learning.policy.compiling_early(state):
+        for number in range(counters.epoch, run.settings.n_epochs):
             data.read(last_epoch=number - 1)
-            state = run_mode(run, clone, state)
-            run_mode(run, Collect(run, exploration.behavior(data, state.agent, run.epoch)), state)
+            for mode in learning.before:
+                state = run_mode(run, mode, state)
+            behavior = for_collection(run, Snapshot.of(run, state.agent, data.summary), number)
+            run_mode(run, Collect(run, behavior), state)
 
             data.read(last_epoch=number)
-            state = run_mode(run, train_on_real, state)
-            state = run_mode(run, train_model, state)
-            state = run_mode(run, train_policy, state)
+            learns = run.settings.learns_after(number)
+            for mode in learning.after if learns else ():
+                state = run_mode(run, mode, state)
 
-            run_mode(run, Evaluate(run), state)
-            run.files.close_epoch(state)
+            run_mode(run, Evaluate(run, Snapshot.of(run, state.agent, data.summary), number), state)
+            run.files.close_epoch(state, skipped=not learns)
             if callback and callback(number, counters.score):
                 return
 

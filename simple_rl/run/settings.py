@@ -26,6 +26,7 @@ from simple_rl.logs.settings import Log
 from simple_rl.models.branching import Branching
 from simple_rl.models.ensemble import Ensemble
 from simple_rl.models.model import ModelSettings
+from simple_rl.models.narx import NARX
 from simple_rl.models.recurrent import Recurrent
 from simple_rl.models.rules import Rules
 from simple_rl.models.serialized import Serialized
@@ -34,6 +35,7 @@ from simple_rl.nets.transformer import Transformer
 from simple_rl.policies.architectures import ARCHITECTURES, MLPPolicy
 from simple_rl.policies.distributions import Sampling
 from simple_rl.policies.policy import PolicySettings
+from simple_rl.run.baseline import Baseline
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.images import Images
 from simple_rl.spaces.limits import Limits
@@ -81,6 +83,9 @@ class Eval:
     temperature: Weight = 0.0
     other_temperatures: tuple[Weight, ...] = ()
     random_episodes: Count = 0  # After the last epoch, to compare the policy with.
+    # A scenario that training never sees: in the place of `Env`'s options, and over its arguments.
+    reset_options: dict[str, Any] | None = None
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,7 @@ class SimPLe:
     policy: PolicySettings = part("MLPPolicy", MLPPolicy())
     learner: Algorithm = part("PPO", PPO())
     env: Env = part("Env", Env())
+    baseline: Baseline = part("Baseline", Baseline())
     log: Log = part("Log", Log())
     limits: Limits = part("Limits", Limits())
     images: Images | None = None
@@ -141,11 +147,20 @@ class SimPLe:
         return self.real_steps_per_epoch == 0
 
     @property
+    def counts_every_step(self) -> bool:
+        """Whether `steps` covers evaluation too."""
+        return bool(self.baseline.controller) or not self.env.repeatable
+
+    @property
     def training_steps(self) -> int | None:
-        """On a real system `steps` covers evaluation too, which gets a fifth of them."""
-        if self.steps is None or self.env.repeatable or self.eval.episodes == 0:
+        """Evaluation gets a fifth of the budget, or 35% if the baseline is to be scored too."""
+        if self.steps is None or not self.counts_every_step or self.eval.episodes == 0:
             return self.steps
-        return self.steps - self.steps // 5
+        return self.steps - self.steps * (35 if self.baseline.controller else 20) // 100
+
+    def learns_after(self, epoch: int) -> bool:
+        first = min(self.baseline.epochs, self.n_epochs) if self.baseline.controller else 1
+        return epoch + 1 >= first
 
     @property
     def trains_policy(self) -> bool:
@@ -155,7 +170,8 @@ class SimPLe:
 
     def rules(self, codecs: Codecs) -> Rules | None:
         known = self.reward_fn or self.log.track or self.done_fn
-        return Rules(codecs, self.reward_fn, self.done_fn, self.reward_clip) if known else None
+        given = self.reward_fn, self.done_fn, self.reward_clip, bool(self.log.track)
+        return Rules(codecs, *given) if known else None
 
     def dreams_in(self, epoch: int) -> bool:
         return self.model is not None and epoch >= self.model_free_epochs
@@ -171,8 +187,21 @@ class SimPLe:
 
 
 CONFIGURABLES = (
-    *(SimPLe, Env, Log, Limits, Images, Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
-    *(Ensemble, Recurrent, Serialized, Transformer, Branching, Video),
+    *(
+        SimPLe,
+        Env,
+        Baseline,
+        Log,
+        Limits,
+        Images,
+        Trainer,
+        Optimizer,
+        HeldOut,
+        Dreams,
+        Eval,
+        Saving,
+    ),
+    *(Ensemble, NARX, Recurrent, Serialized, Transformer, Branching, Video),
     *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
 )
 KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}

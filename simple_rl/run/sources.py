@@ -18,7 +18,8 @@ from simple_rl.envs.pool import EnvPool, PoolCache
 from simple_rl.envs.stepping import located
 from simple_rl.logs import sequences
 from simple_rl.logs.columns import Columns
-from simple_rl.run import collector
+from simple_rl.policies.saved import LoadedPolicy, load_policy
+from simple_rl.run import baseline, collector
 from simple_rl.run.run_files import RunFiles
 from simple_rl.run.settings import SimPLe, stored_codecs, stored_config
 from simple_rl.spaces import images
@@ -77,6 +78,9 @@ def gather(
     codecs = _codecs(settings, spaces, envs, earlier)
     if earlier:
         codecs.check_same(earlier, "the policy" if acting else f"the run {directory.path}")
+    name = settings.baseline.controller
+    if name and not baseline.is_code(name) and name != baseline.FROM_PYTHON:
+        _check_policy(load_policy(name), codecs, settings)
     if rules := settings.rules(codecs):
         rules.check()
     initial: list[EpisodeBatch] = []
@@ -92,6 +96,16 @@ def gather(
     if initial and settings.initial_model:
         initial = settings.trainer.held_out.inherit(initial, _with_split(settings.initial_model))
     return Sources(codecs, spaces.time_limit, initial, facts)
+
+
+def _check_policy(policy: LoadedPolicy, codecs: Codecs, settings: SimPLe) -> None:
+    """Of a baseline. It reads the images in its own way."""
+    ours = Codecs.of(
+        codecs.observation.space, codecs.action.space, policy.codecs.observation.images
+    )
+    ours.check_same(policy.codecs, "the baseline")
+    if policy.action_repeat != settings.env.action_repeat:
+        raise UsageError(f"the baseline needs Env.action_repeat = {policy.action_repeat}")
 
 
 def _read_log(settings: SimPLe) -> "sequences.LogTable":
@@ -142,7 +156,9 @@ def _codecs(
         earlier = stored_codecs(RunDirectory.existing(settings.initial_model))
     if earlier.observation.beside if earlier else _has_mask_beside(settings, codecs, envs):
         codecs = read(mask_beside=True)
-    if settings.log.files:
+    if settings.env.track:
+        codecs.observation.track(settings.env.track)
+    if settings.log.files and not settings.env.track:
         Columns.of(settings.log, codecs).mark(settings.log, codecs.observation)
     settings.limits.mark(codecs)
     return codecs

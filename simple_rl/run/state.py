@@ -116,6 +116,21 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
     return state._replace(model=state.model._replace(weights=weights))
 
 
+def with_earlier_weights(state: State, run: str) -> State:
+    """The model, the policy and any critics of an earlier run with the same architecture."""
+    saved = Checkpoints(RunDirectory.existing(run).checkpoints).newest()
+    wanted = MODEL_WEIGHTS, POLICY_WEIGHTS, "agent/memory/critics/", "agent/memory/targets/"
+    taken = {
+        name: x for name, x in (saved.arrays if saved else {}).items() if name.startswith(wanted)
+    }
+    try:
+        return trees.from_arrays(state, trees.to_arrays(state) | taken)
+    except trees.Misfit as error:
+        raise UsageError(
+            f"{error}. To use only the policy of {run}, give its policy.safetensors as the baseline"
+        ) from error
+
+
 def _columns(codecs: Codecs) -> list[str]:
     return [part.name for layout in codecs.layouts for part in layout.parts]
 

@@ -104,6 +104,10 @@ class ActionFilter:
     def encode(self, action: Action) -> Action:
         return (action - self.offset) / np.where(self.scale > 0, self.scale, 1)
 
+    def standing(self, action: Action) -> Action:
+        """As `encode`, but never quite 0, which a policy would take for a blank."""
+        return self.encode(action) + np.float32(1e-30) * ~self.whole
+
     def decode(self, normalized: Action) -> Action:
         return normalized * self.scale + self.offset
 

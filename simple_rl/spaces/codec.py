@@ -1,8 +1,11 @@
 """Between an env's own values and the flat arrays that models and policies work on."""
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -72,6 +75,20 @@ class Codec:
             arrays[field.name] = field.check(part, leading)
         return arrays
 
+    def clipped(self, action: Any) -> Arrays:
+        """As `split`, for an action from elsewhere, which may be a bare number or out of bounds."""
+        fields = {field.path: field for field in self.fields}
+
+        def clip(path: structure.Path) -> Any:
+            field = fields[path]
+            part = np.reshape(functools.reduce(operator.getitem, path, action), field.shape)
+            usable = not field.discrete and np.isfinite(part).all()
+            return part.clip(field.low, field.high) if usable else part
+
+        with suppress(LookupError, TypeError, ValueError):  # `split` says what is wrong with it.
+            action = structure.assemble(self.space, clip)
+        return self.split(action)
+
     def encode(self, arrays: Arrays) -> Any:
         """Fields of [steps, ...] to [steps, size]."""
         flat = [field.encode(arrays[field.name]) for field in self.flat_fields]
@@ -135,6 +152,28 @@ class Codec:
                 )
             found.update(chosen)
         return tuple(sorted(found))
+
+    def track(self, targets: dict[str | int, str | int | float]) -> None:
+        """Marks which readings follow which setpoints. A float is a constant one."""
+        tracks: list[tuple[int, int | None, float]] = []
+        for key, target in targets.items():
+            readings = self.dimensions([key])
+            setpoints = () if isinstance(target, float) else self.dimensions([target])
+            if max(readings + setpoints) >= self.layout.reals or {*readings} & {*setpoints}:
+                raise UsageError(f"Env.track: {key!r} and {target!r} must be two parts of a Box")
+            if isinstance(target, float):
+                tracks += [(reading, None, target) for reading in readings]
+            elif len(readings) == len(setpoints):
+                tracks += [(x, y, 0.0) for x, y in zip(readings, setpoints, strict=True)]
+            else:
+                raise UsageError(f"Env.track: {key!r} and {target!r} differ in size")
+        followed = {setpoint for _, setpoint, _ in tracks if setpoint is not None}
+        self.layout = dataclasses.replace(
+            self.layout,
+            given=tuple(sorted({*self.layout.given, *followed})),
+            setpoints=tuple(sorted(followed)),
+            tracks=tuple(tracks),
+        )
 
     def offsets(self) -> NDArray[np.float64]:
         """Added to a flat observation, they turn the index of a class into its value."""

@@ -27,6 +27,7 @@ class Spaces(NamedTuple):
     action: Space
     time_limit: int | None = None
     has_goals: bool = False
+    copies: int = 1  # Of a vector env.
 
 
 def leaves(space: Space, path: Path = (), listed: bool = False) -> Iterator[tuple[Path, Space]]:
@@ -42,10 +43,27 @@ def leaves(space: Space, path: Path = (), listed: bool = False) -> Iterator[tupl
     elif isinstance(space, LEAVES):
         yield path, space
     else:
+        key = "/".join(map(str, path))
+        where = f" of the part {key!r}" * bool(path)
+        way = f"leave it out of the observation with Env.ignore = [{key!r}], or " * bool(path)
         raise UsageError(
-            f"the space {space} is not supported; wrap the env so that it uses Box, Discrete, "
-            "MultiDiscrete or MultiBinary, alone or in a Dict or Tuple"
+            f"the space {space}{where} is not supported; {way}wrap the env so that it uses Box, "
+            "Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple"
         )
+
+
+def without(space: Space, key: str) -> Space:
+    """A Dict, less the part that this key names, with '/' between levels."""
+    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {}
+    names, (first, _, rest) = {str(name): name for name in parts}, key.partition("/")
+    if key in names:
+        del parts[names[key]]
+    elif first in names:
+        parts[names[first]] = without(parts[names[first]], rest)
+    else:
+        there = f"it has {list(names)}" if names else "only a Dict has keys"
+        raise UsageError(f"Env.ignore: the observation has no part {key!r}; {there}")
+    return spaces.Dict(list(parts.items()))
 
 
 def assemble(space: Space, leaf_at: Callable[[Path], Any], path: Path = ()) -> Any:

@@ -13,6 +13,9 @@ class Counters:
     local_steps: dict[str, int] = field(default_factory=dict)  # The checkpoint's own.
     epoch_began_at: dict[str, int] = field(default_factory=dict)  # Local steps, by mode.
     modes_done: list[str] = field(default_factory=list)  # In this epoch.
+    skipped_epochs: int = 0  # Those after which nothing was learned.
+    cleared: bool = False  # Whether the policy has passed its screening.
+    steps_ahead: int = 0  # Stored, on a real system, beyond the learner's count.
     eval_steps: int = 0
     repeated_steps: int = 0
     eval_return: float | None = None
@@ -51,6 +54,7 @@ class Counters:
         return max(self.epoch_began_at.get(mode, 0) + steps, done + 1)
 
     def open_mode(self, mode: str) -> None:
+        self.cleared &= mode in ("collect", "eval")
         if self.under_way != mode:
             self.under_way, self.seconds, self.totals = mode, 0.0, {}
 
@@ -60,6 +64,7 @@ class Counters:
         self.modes_done.append(mode)
         if mode in ("collect", "eval"):
             self.score = values.get("return")
+        self.cleared |= bool(values.get("cleared"))
         if mode == "eval":
             self.eval_return = values["return"]
             if self.best_return is None or values["return"] > self.best_return:
@@ -67,7 +72,8 @@ class Counters:
         timing = {"seconds": seconds, "steps_per_second": values["steps"] / seconds}
         return {"mode": mode, "epoch": self.epoch, "real_steps": self.real_steps} | timing | values
 
-    def close_epoch(self) -> None:
+    def close_epoch(self, skipped: bool = False) -> None:
+        self.skipped_epochs += skipped
         if not {"collect", "eval"} & {*self.modes_done}:
             self.score = None
         self.epoch, self.epoch_began_at = self.epoch + 1, dict(self.local_steps)

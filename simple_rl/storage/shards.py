@@ -59,7 +59,7 @@ class Shard:
     def read(self, offset: int) -> Archive:
         return self._read(offset)[0]
 
-    def append(self, record: Archive) -> int:
+    def append(self, record: Archive, may_sync: bool = True) -> int:
         """Writes over any torn tail, and returns the record's offset."""
         content = encode(self._kind, record)
         with self._lock:
@@ -67,19 +67,20 @@ class Shard:
             files.cut(self.path, offset)
             files.append(self.path, content)
             self.size += len(content)
-        if time.monotonic() - self._synced_at > SYNC_SECONDS:
+        if may_sync and time.monotonic() - self._synced_at > SYNC_SECONDS:
             self.sync()
         return offset
 
     def sync(self) -> int:
-        """Returns how many bytes are now safely on the disk."""
-        with self._lock, files.writing(self.path):
-            if self.size > self._synced_size:
+        """Returns how many bytes are now safely on the disk. It holds up no `append`."""
+        size = self.size
+        with files.writing(self.path):
+            if size > self._synced_size:
                 files.sync(self.path)
                 if not self._synced_size:
                     files.sync(self.path.parent)
-            self._synced_size, self._synced_at = self.size, time.monotonic()
-            return self.size
+        self._synced_size, self._synced_at = max(size, self._synced_size), time.monotonic()
+        return size
 
     def _read(self, offset: int) -> tuple[Archive, int]:
         try:

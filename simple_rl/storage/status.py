@@ -49,7 +49,7 @@ def status(directory: RunDirectory) -> dict[str, Any]:
         "state": state,
         "epoch": counters.epoch,
         "n_epochs": n_epochs,
-        "real_steps": counters.real_steps,
+        "real_steps": counters.real_steps + counters.steps_ahead,
         "eval_steps": counters.eval_steps,
         "repeated_steps": counters.repeated_steps,
         "local_steps": counters.local_steps,

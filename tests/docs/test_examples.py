@@ -39,7 +39,7 @@ Eval.max_steps = 20
 """
 # What the examples leave to the reader.
 NAMES = {"simple_rl": simple_rl, "plans": np.zeros((3, 5)), "weights": np.ones(2)}
-NEEDS_A_CLUSTER = "cluster"
+NEED_MORE = "cluster", "baseline"  # Other tests give them a cluster, a PLC and an FMU.
 SLOW = {"README", "images", "own-env", "controller"}
 
 
@@ -79,7 +79,7 @@ def checkout(tmp_path_factory):
     [
         pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW))
         for page in PAGES
-        if page != NEEDS_A_CLUSTER and {"sh", "python"} & dict(blocks(page)).keys()
+        if page not in NEED_MORE and {"sh", "python"} & dict(blocks(page)).keys()
     ],
 )
 def test_a_page_can_be_followed(checkout, page):

@@ -23,6 +23,7 @@ from simple_rl.nets.transformer import Transformer
 from simple_rl.policies.architectures import MLPPolicy, TransformerPolicy
 from simple_rl.policies.controller import Controller
 from simple_rl.policies.convolutional import ConvolutionalPolicy
+from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.policies.squashed import SquashedPolicy
@@ -85,6 +86,7 @@ CASES = {
         Codecs.of(NESTED, spaces.Box(-1, 1, (2,))),
     ),
     "controller": lambda: (Controller(4, 8), plant()),
+    "incremental": lambda: (IncrementalPolicy(8), plant()),
     "cameras and sensors, with a mask": lambda: (
         ConvolutionalPolicy(convolutions=((4, 3, 2),), width=8),
         Codecs.of(ROBOT, MIXED, Images(9), mask_beside=True),

@@ -47,7 +47,7 @@ def test_the_filter_stands_between_any_policy_and_the_env():
     env = probes.Stopwatch()
     codecs, proposals = Codecs.of(env.observation_space, env.action_space), iter([9, -9, -9, 0])
     Limits({0: 0.25}).mark(codecs)
-    steps = play(env, codecs, lambda _: lambda _: np.float32([next(proposals)]), 0, 4, "")
+    steps = play(env, codecs, lambda _: lambda *_: np.float32([next(proposals)]), 0, 4, "")
     assert [step.action["actions"].item() for step in steps] == pytest.approx(
         [1, 0.75, 0.5, 0.25], abs=1e-5
     )

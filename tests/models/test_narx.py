@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from simple_rl.agents import counterfactual
+from simple_rl.data.tracking import Track, find_tracks
+from simple_rl.models.narx import NARX
+from simple_rl.models.simulator import Simulator
+from simple_rl.nets.lags import asinh
+from simple_rl.spaces.codec import Codecs
+from tests.support import episode, replay_of
+
+CODECS = Codecs.of(spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,)))
+
+
+@pytest.fixture(scope="module")
+def world():
+    """Of `y' = 0.9 y + 0.3 u + noise`, under feedback that all but hides the action's effect."""
+    generator, readings, actions = np.random.default_rng(0), [0.0], []
+    for _ in range(2000):
+        actions.append(-readings[-1] + generator.choice([-0.06, 0.06]))
+        readings.append(0.9 * readings[-1] + 0.3 * actions[-1] + generator.normal(0, 0.05))
+    replay = replay_of(CODECS, [episode(*(np.float32(x)[:, None] for x in (readings, actions)))])
+    settings = NARX(members=2, held_out_members=0, width=4)
+    model = settings.create(CODECS.layouts, generator).adapted(replay.statistics())
+    buffer = jax.device_put(replay.buffer())
+    return Simulator(model.fitted(buffer), buffer, settings.history, layout=CODECS.layouts[0])
+
+
+def replayed(world, shift):
+    rows = jnp.array([100, 700, 1990, 0])
+    real = counterfactual.real_steps(world, rows, 12)
+
+    def step(dream, real):
+        return counterfactual.replayed_step(world, dream, real.action + shift, real)
+
+    return rows, jax.lax.scan(step, world.at(rows), real)[1]
+
+
+def test_under_the_real_actions_a_counterfactual_dream_is_the_real_episode(world):
+    rows, (seen, _, ended, _) = jax.jit(replayed)(world, 0.0)
+    real = world.buffer.table.observations[rows + np.arange(1, 11)[:, None]]
+    np.testing.assert_allclose(seen[:10], real, atol=1e-5)
+    assert ended.argmax(0).tolist() == [0, 0, 9, 0]
+
+
+def test_the_effect_of_an_action_is_found_under_feedback(world):
+    moved, still = (jax.jit(replayed)(world, shift)[1].observation for shift in (0.05, 0.0))
+    expected = 0.05 * 3 * (1 - 0.9 ** np.arange(1, 6))
+    np.testing.assert_allclose((moved - still)[:5, :2].mean((1, 2)), expected, rtol=0.25)
+
+
+def test_the_errors_that_the_reward_counts_are_found():
+    generator = np.random.default_rng(0)
+    readings = generator.normal(size=(1000, 6))
+    readings[:, 1] = 300 + 20 * readings[:, 1]
+    readings[:, 4] = readings[:, 1] + generator.normal(0, 0.01, 1000)
+    rewards = -100 * abs(readings[:, 1] - readings[:, 4]) - abs(readings[:, 2]) + readings[:, 5]
+    layout = Codecs.of(spaces.Box(-9, 9, (6,)), spaces.Discrete(2)).observation.layout
+    assert {*find_tracks(readings, rewards, layout)} == {Track(1, 4), Track(2, None)}
+    assert find_tracks(readings, generator.normal(size=1000), layout) == []
+
+
+def test_asinh_and_its_slope():
+    x = jnp.array([-1e6, -2, 0, 1e-2, 30])
+    np.testing.assert_allclose(asinh(x), np.arcsinh(x), rtol=1e-4)
+    np.testing.assert_allclose(jax.vmap(jax.grad(asinh))(x), (1 + x**2) ** -0.5, rtol=1e-4)

@@ -7,7 +7,7 @@ EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 
 .PHONY: run install test check test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
-	verdicts streams bench bench-quick pace overheads speed
+	industry demonstrations verdicts streams bench bench-quick pace overheads speed
 
 run: .venv/installed
 	$(BIN)/simple-rl train --config cartpole --set Eval.episodes=10
@@ -58,6 +58,12 @@ suite-quick: .venv/with-dmc .venv/with-mujoco
 plants: .venv/installed
 	$(BIN)/python -m scripts.plants --speed $(ARGUMENTS)
 
+industry: .venv-target-gym/installed
+	.venv-target-gym/bin/python -m scripts.industry $(CASES) $(ARGUMENTS)
+
+demonstrations: .venv-metaworld/installed
+	.venv-metaworld/bin/python -m scripts.demonstrations $(CASES) $(ARGUMENTS)
+
 verdicts: .venv/installed
 	$(BIN)/python -m scripts.verdicts
 
@@ -88,4 +94,18 @@ speed: .venv/with-atari .venv/with-minatar .venv/with-mujoco
 .venv-peers/installed: scripts/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement scripts/peers.txt
+	touch $@
+
+# It pins an older Gymnasium but runs on ours, so ours is installed after it.
+.venv-target-gym/installed: setup.cfg requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet target-gym==0.6.1
+	$(@D)/bin/pip install --quiet --no-warn-conflicts --constraint requirements.txt --editable .
+	touch $@
+
+# It needs an older MuJoCo than ours.
+.venv-metaworld/installed: setup.cfg requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint requirements.txt --editable .
+	$(@D)/bin/pip install --quiet metaworld==3.1.2
 	touch $@

@@ -8,18 +8,16 @@ appends its steps, its reward and whether it tripped to the file that PLANT_LEDG
 import functools
 import importlib
 import json
-import multiprocessing
 import os
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 import numpy as np
 
-from scripts.suite import pin
+from scripts import cores
 
 PLANTS = (
     *("cstr", "four_tank", "ph_neutralization", "boiler_drum"),
@@ -102,13 +100,7 @@ def table(results: dict[Job, dict]) -> str:
 @click.option("--folder", type=Path, default="runs/industry", show_default=True)
 def main(cases, plants, seeds, steps, track, bindings, folder) -> None:
     jobs = [Job(plant, seed, steps, track) for seed in seeds for plant in plants or PLANTS]
-    context, ours = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
-    cores = context.Queue()
-    for core in ours:
-        cores.put(core)
-    with ProcessPoolExecutor(len(ours), context, pin, (cores,)) as pool:
-        found = pool.map(functools.partial(result, cases, folder, bindings), jobs)
-        print(table(dict(zip(jobs, found, strict=True))))
+    print(table(cores.results(functools.partial(result, cases, folder, bindings), jobs)))
 
 
 if __name__ == "__main__":

@@ -8,16 +8,15 @@ Each core takes one run at a time. Stopped, it resumes. Tune from seed 100 up, a
 import csv
 import functools
 import json
-import multiprocessing
-import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 import gymnasium
 import numpy as np
+
+from scripts import cores
 
 CONTROL = (
     *("cartpole-swingup", "cheetah-run", "walker-walk", "finger-spin", "reacher-hard"),
@@ -52,10 +51,6 @@ class Job(NamedTuple):
 
     def run(self, folder: Path) -> Path:
         return folder / f"{self.name}-{self.steps}-{'model' if self.model else 'alone'}-{self.seed}"
-
-
-def pin(cores: "multiprocessing.Queue[int]") -> None:
-    os.sched_setaffinity(0, {cores.get()})
 
 
 def result(folder: Path, bindings: tuple[str, ...], job: Job) -> dict:
@@ -167,13 +162,7 @@ def main(names, quick, seeds, alone, bindings, paths, folder) -> None:
         for model in ([True] if quick or place >= alone else [True, False])
         for name in names or (QUICK if quick else [x for x in TASKS if x != GOALS])
     ]
-    context, ours = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
-    cores = context.Queue()
-    for core in ours:
-        cores.put(core)
-    with ProcessPoolExecutor(len(ours), context, pin, (cores,)) as pool:
-        found = pool.map(functools.partial(result, folder, bindings), jobs)
-        results = dict(zip(jobs, found, strict=True))
+    results = cores.results(functools.partial(result, folder, bindings), jobs)
     print(text := table(results, published(paths)))
     (folder / "suite.md").write_text(text + "\n")
     plot(results, published(paths), folder / "suite.png")

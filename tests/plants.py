@@ -52,12 +52,13 @@ def calls(trace, kind=None):
 
 
 class Sluggish:
-    """An integral controller that is far too slow."""
+    """An integral controller that is far too slow. It goes on from what it is told was applied."""
 
     def reset(self):
         self.output = 4.5
 
-    def __call__(self, observation):
+    def __call__(self, observation, applied=None):
+        self.output = self.output if applied is None else float(applied[0])
         self.output += 0.02 * (observation[1] - observation[0])
         return self.output
 

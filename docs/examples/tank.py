@@ -46,3 +46,8 @@ class Tank(gymnasium.Env):
 def reward(observation, action, next_observation):
     """Plain arithmetic, so JAX can trace it too, as `SimPLe.reward_fn`."""
     return -abs(next_observation["level"] - next_observation["target"]) / 1000
+
+
+def proportional(observation):
+    """The proportional controller that the tank has, as `--baseline`."""
+    return [50 + 0.1 * (observation["target"] - observation["level"])]

@@ -32,10 +32,8 @@ class BaselineRecord:
     def read(
         cls, store: EpisodeStore, epochs: int, settings: Baseline, scores: list[Row], cleared: bool
     ) -> Self:
-        trials, batches = (
-            Trials(store, settings),
-            list(store.batches(*range(epochs))) * bool(epochs),
-        )
+        trials = Trials(store, settings)
+        batches = list(store.batches(*range(epochs))) if epochs else []
 
         def flagged(name: str) -> np.ndarray:
             return np.concatenate([np.zeros(0, bool), *(x.note(name) > 0 for x in batches)])

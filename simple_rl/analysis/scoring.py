@@ -97,7 +97,7 @@ class _Filmed:
     def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> Any:
         return self._env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> Any:
-        result = self._env.step(action)
+    def step(self, action: Any, tracked: Any = None) -> Any:
+        result = self._env.step(action, tracked)
         self._on_frame(self._env.render())
         return result

@@ -75,12 +75,13 @@ class EnvClient:
             self._pacer.reset()
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any, tracked: Any = None) -> Any:
+        """An attached controller is told that `tracked` was applied, or else the action."""
         self.stands_at = None
         transport, late = self._opened(), self._pacer and self._pacer.wait()
         began = time.monotonic()
         self.steps += 1
-        result = self._ask(transport, "step", action, self._settings.step_seconds)
+        result = self._ask(transport, "step", (action, tracked), self._settings.step_seconds)
         self._slowest_step = max(self._slowest_step, time.monotonic() - began)
         self.signals = result[-1]
         if self._pacer:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simple_rl.data.episodes import EpisodeBatch, Step
+from simple_rl.data.episodes import FLAGS, EpisodeBatch, Step
 from simple_rl.envs.stepping import Earlier, Steppable, begun, stepped
 from simple_rl.spaces.codec import Codec, Codecs
 from simple_rl.storage.archive import Arrays
@@ -29,9 +29,11 @@ def first_difference(
     seen = begun(env, codecs, seed, name)
     if not _agree(seen, episode, 0):
         return Difference(0, "begins at another observation")
+    flags = {x: y for x, y in episode.arrays.items() if x.startswith(FLAGS)}
     for index in range(episode.steps):
         action = codecs.action.member(values_at(episode, codecs.action, index))
-        step = stepped(env, codecs, seen, action, f"{name}, step {index}")
+        notes = {x: y[index] for x, y in flags.items() if not np.isnan(y[index])}
+        step = stepped(env, codecs, seen, action, notes, f"{name}, step {index}")
         if found := difference(step, episode, index):
             return found
         seen = step.next_observation

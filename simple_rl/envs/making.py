@@ -105,9 +105,8 @@ def _make_wrapped(settings: Env, source: Any, kwargs: dict[str, Any]) -> GymEnv:
     if settings.ignore:
         space = functools.reduce(structure.without, settings.ignore, env.observation_space)
         env = gymnasium.Wrapper(env)
-        env.observation_space = (
-            space  # The server leaves out the rest, once a baseline has seen it.
-        )
+        # The server leaves out the rest, once a baseline has seen it.
+        env.observation_space = space
     if settings.reset_options is not None:
         env = wrappers.ResetOptions(env, settings.reset_options)
     return wrappers.RepeatAction(env, settings.action_repeat) if settings.action_repeat > 1 else env

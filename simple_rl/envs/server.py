@@ -94,8 +94,10 @@ class EnvServer:
             signals[CONTROLLER] = _plain(self._controller(result[0], mask=signals.get(MASK)))
         return _plain(_within(self._env.observation_space, result[0])), signals
 
-    def _step(self, action: Any) -> tuple[Any, ...]:
-        sent = copy.deepcopy(action) if self._controller else None
+    def _step(self, request: tuple[Any, Any]) -> tuple[Any, ...]:
+        action, tracked = request
+        if self._controller and tracked is None:
+            tracked = copy.deepcopy(action)
         result = self._env.step(action)
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise EnvError(
@@ -111,7 +113,7 @@ class EnvServer:
             signals[NUMBERS] = _numbers(info)
             signals |= {APPLIED: _plain(info[APPLIED])} if info.get(APPLIED) is not None else {}
         if self._controller and not any(ends):
-            told = {"mask": signals.get(MASK), "applied": signals.get(APPLIED, sent)}
+            told = {"mask": signals.get(MASK), "applied": signals.get(APPLIED, tracked)}
             try:
                 signals[CONTROLLER] = _plain(self._controller(observation, **told))
             except EnvError as error:  # The step was taken, so it is stored before this is raised.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from simple_rl.core import seeds
 from simple_rl.core.signals import stop
-from simple_rl.data.episodes import BASELINE, INFO, INTERVENED, LATE, Step
+from simple_rl.data.episodes import BASELINE, FREEDOM, INFO, INTERVENED, LATE, TEST_SIGNAL, Step
 from simple_rl.envs.making import EnvError
 from simple_rl.envs.server import APPLIED, CONTROLLER, NUMBERS
 from simple_rl.spaces.codec import Codec, Codecs
@@ -20,6 +20,7 @@ from simple_rl.spaces.structure import MASK
 from simple_rl.storage.archive import Arrays
 
 Value = TypeVar("Value")
+Notes = dict[str, float]
 Earlier = Sequence[tuple[Any, NDArray[Any]]]  # An episode's flat observations and actions so far.
 
 
@@ -39,7 +40,7 @@ class Flagged(NamedTuple):
     """An action, with notes on who chose it."""
 
     action: NDArray[Any]
-    notes: dict[str, float]
+    notes: Notes
 
 
 # A flat observation in, a flat action out.
@@ -57,7 +58,7 @@ class Steppable(Protocol):
     @property
     def signals(self) -> dict[str, Any]: ...
     def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, Any]: ...
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]: ...
+    def step(self, action: Any, tracked: Any = None) -> tuple[Any, Any, Any, Any, Any]: ...
 
 
 def controller_behavior(seed: int, earlier: Earlier = ()) -> PolicyFunction:
@@ -139,8 +140,8 @@ def play_on(
         choice = policy(seeing.encode_one(observation), feedback)
         action, notes = choice if isinstance(choice, Flagged) else (choice, {})
         action = limits(limits.decode(action), previous and acting.flatten(previous))
-        step = stepped(env, codecs, observation, acting.member(acting.unflatten(action)), where)
-        yield step._replace(notes={**notes, **step.notes})
+        action = acting.member(acting.unflatten(action))
+        yield (step := stepped(env, codecs, observation, action, notes, where))
         if step.terminated or step.truncated:
             return
         observation, previous = step.next_observation, step.action
@@ -148,18 +149,30 @@ def play_on(
         feedback = Feedback(step.reward, applied)
 
 
-def stepped(env: Steppable, codecs: Codecs, observation: Arrays, action: Any, where: str) -> Step:
+def stepped(
+    env: Steppable, codecs: Codecs, observation: Arrays, action: Any, notes: Notes, where: str
+) -> Step:
     stop.check()
-    recorded = codecs.action.split(action)  # Before the env can change it in place.
+    recorded, tracked = codecs.action.split(action), None  # Before the env can change it in place.
+    if CONTROLLER in env.signals and _is_offset(notes):
+        tracked = codecs.action.member(codecs.action.clipped(env.signals[CONTROLLER]))
     with located(where):
-        value, reward, terminated, truncated, info = env.step(action)
+        value, reward, terminated, truncated, info = env.step(action, tracked)
     following, reward = _checked(codecs, value, reward, info, where)
-    notes = {INFO + name: number for name, number in info.get(NUMBERS, {}).items()}
+    notes = {**notes, **{INFO + name: number for name, number in info.get(NUMBERS, {}).items()}}
     if info.get(LATE):
         notes[LATE] = 1
     if APPLIED in info:
         recorded, notes[INTERVENED] = _action(codecs.action, info[APPLIED], APPLIED, where), 1
     return Step(observation, recorded, reward, following, bool(terminated), bool(truncated), notes)
+
+
+def _is_offset(notes: Notes) -> bool:
+    """Whether the action is the controller's plus something, which it then is not told of.
+
+    One in velocity form would add that up, step after step.
+    """
+    return notes.get(FREEDOM) != 1 and (TEST_SIGNAL in notes or BASELINE not in notes)
 
 
 def _action(codec: Codec, value: Any, whose: str, where: str) -> Arrays:

@@ -111,16 +111,14 @@ class ControllerNetwork(Policy):
         hidden = jnp.tanh(self.hidden(jnp.concatenate([inputs, filtered], axis=-1)))
         proposed = self.actions.restore(self.head(jnp.concatenate([inputs, hidden], axis=-1)))
         upset = jnp.abs(near).max(-1, keepdims=True) if near.size else 0.5
-        bias = carry.bias * (1 - FADE * upset) + carry.is_first * known * (
-            carry.previous - proposed
-        )
+        bump = carry.is_first * known * (carry.previous - proposed)
+        bias = carry.bias * (1 - FADE * upset) + bump
         proposed += bias
         action = self.layout.filter(proposed + 0.1 * noise.normal, carry.previous)
         if noise.instead is not None:
             action = jnp.broadcast_to(noise.instead, action.shape)
-        return Carry(filtered, integrals, action, bias, 0 * carry.is_first), Decision(
-            action, proposed - action
-        )
+        carry = Carry(filtered, integrals, action, bias, 0 * carry.is_first)
+        return carry, Decision(action, proposed - action)
 
     def overridden(self, carry: Carry, action: Float[Array, "batch action"]) -> Carry:
         return carry._replace(previous=action)

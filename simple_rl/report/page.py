@@ -117,10 +117,9 @@ def _numbers(rows: list[Row]) -> dict[str, list[float | None]]:
     names = sorted({x for row in rows for x in row if x.startswith(INFO) or x == "success_rate"})
     found: dict[str, list[float | None]] = {}
     for name in names:
-        collected, evaluated = (
-            [*series(rows, x, name).values()] or [None] for x in ("collect", "eval")
-        )
-        found[name] = [collected[0], collected[-1], evaluated[-1]]
+        collected, evaluated = ([*series(rows, x, name).values()] for x in ("collect", "eval"))
+        ends = collected[:1], collected[-1:], evaluated[-1:]
+        found[name] = [x[0] if x else None for x in ends]
     return found
 
 

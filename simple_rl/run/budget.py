@@ -60,6 +60,9 @@ def epochs_to_collect(settings: SimPLe, counters: Counters) -> list[Epoch]:
     epochs, (first, earlier) = [], counters.collected
     for number in range(first, settings.n_epochs):
         epochs.append(_epoch(settings, number, earlier))
+        if number == first and (counted := counters.real_steps - earlier):
+            # As in `Counters.target`: a mode that is under way takes a step more to end.
+            epochs[0] = epochs[0]._replace(new_steps=max(epochs[0].new_steps, counted + 1))
         earlier += epochs[-1].new_steps
     return epochs
 

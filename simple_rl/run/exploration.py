@@ -36,7 +36,8 @@ def for_collection(run: Run, snapshot: Snapshot, epoch: int) -> Behavior:
             return Supervisor(layouts, standing.signal)
         candidate = acting.behavior(snapshot.agent.policy, Sampling(0))
         envelope = data.envelope.widened(settings.baseline.margin)
-        return Supervisor(layouts, standing.signal / 2, candidate, envelope, standing.freedom)
+        signal = standing.signal._replace(amplitude=standing.signal.amplitude / 2)
+        return Supervisor(layouts, signal, candidate, envelope, standing.freedom)
     untrained = not (snapshot.learned or settings.on_policy_in(0))
     # A policy that has seen no informative reward has blind spots, which chance does not share.
     patience = settings.fruitless_steps
@@ -58,4 +59,4 @@ def for_evaluation(run: Run, snapshot: Snapshot, temperature: float | None) -> B
     if not baseline.controller:
         return behavior
     envelope = snapshot.data.envelope.widened(EVALUATION_MARGIN * baseline.margin)
-    return Supervisor(layouts, 0.0, behavior, envelope)
+    return Supervisor(layouts, candidate=behavior, envelope=envelope)

@@ -187,20 +187,8 @@ class SimPLe:
 
 
 CONFIGURABLES = (
-    *(
-        SimPLe,
-        Env,
-        Baseline,
-        Log,
-        Limits,
-        Images,
-        Trainer,
-        Optimizer,
-        HeldOut,
-        Dreams,
-        Eval,
-        Saving,
-    ),
+    *(SimPLe, Env, Baseline, Log, Limits, Images),
+    *(Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
     *(Ensemble, NARX, Recurrent, Serialized, Transformer, Branching, Video),
     *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
 )

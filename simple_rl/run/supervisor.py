@@ -23,9 +23,16 @@ from simple_rl.spaces.layouts import Layout, Layouts, vector_of
 WINDOW = 20  # Steps over which the reward is averaged, and for which a takeover outlasts its cause.
 LOOKAHEAD = 5  # Steps. A reading is near its limit if at its present speed it would pass it.
 SIGNAL_HOLD = 10  # The mean number of steps for which the test signal keeps its value.
-SIGNAL_BLOCK = 40  # It is on and off by turns for so many steps, which shows what it costs.
+SIGNAL_BLOCK = 40  # It is on for so many steps at a time. The pauses show what it costs.
 
 Reals = Float[np.ndarray[Any, Any], " reals"]
+
+
+class Excitation(NamedTuple):
+    """The test signal."""
+
+    amplitude: float = 0.0  # As a share of each action's range.
+    duty_cycle: float = 0.5  # The share of the time for which it is on.
 
 
 class Envelope(NamedTuple):
@@ -61,7 +68,7 @@ class Supervisor:
     """A `Behavior`. Without a candidate, the baseline acts alone."""
 
     layouts: Layouts
-    signal: float = 0.0  # The test signal's amplitude, as a share of each action's range.
+    signal: Excitation = Excitation()
     candidate: Behavior | None = None
     envelope: Envelope | None = None
     freedom: float = 1.0
@@ -80,7 +87,8 @@ class _Episode:
         self._previous: Any = earlier[-1][1] if earlier else None
         self._rewards: deque[float] = deque(maxlen=WINDOW)
         self._signs = np.zeros(self._taken.reals)
-        self._step = int(self._generator.integers(2 * SIGNAL_BLOCK))
+        self._cycle = round(SIGNAL_BLOCK / supervisor.signal.duty_cycle)
+        self._step = int(self._generator.integers(self._cycle))
         self._takeover_until = -1
 
     def __call__(self, observation: Any, feedback: Feedback) -> Flagged:
@@ -96,10 +104,11 @@ class _Episode:
             wanted = np.asarray(self._candidate(observation, Feedback(applied=previous)))
             action = action if upset else self._toward(action, wanted)
             notes = {FREEDOM: supervisor.freedom} | (notes | {TAKEOVER: 1.0} if upset else {})
-        if supervisor.signal and not upset and self._step // SIGNAL_BLOCK % 2:
-            action = self._excited(action, previous, observation)
-            notes[TEST_SIGNAL] = supervisor.signal
+        # The test signal is kept from the candidate, which in velocity form would add it up.
         self._before, self._previous = observation, self._filter(action, previous)
+        if supervisor.signal.amplitude and not upset and self._step % self._cycle < SIGNAL_BLOCK:
+            action = self._excited(action, previous, observation)
+            notes[TEST_SIGNAL] = supervisor.signal.amplitude
         return Flagged(action, notes)
 
     def _toward(self, action: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
@@ -110,7 +119,8 @@ class _Episode:
 
     def _excited(self, action: NDArray[Any], previous: Any, observation: Any) -> NDArray[Any]:
         """A pseudo-random binary signal. A discrete action instead changes a step late at times."""
-        amplitude, reals, generator = self._supervisor.signal, self._taken.reals, self._generator
+        amplitude, reals = self._supervisor.signal.amplitude, self._taken.reals
+        generator = self._generator
         if generator.random() < 1 / SIGNAL_HOLD or not self._signs.any():
             self._signs = generator.choice([-1.0, 1.0], reals)
         classes = action[reals:]

@@ -11,10 +11,12 @@ import numpy as np
 from simple_rl.data.episodes import FREEDOM, TAKEOVER, TEST_SIGNAL
 from simple_rl.data.store import EpisodeStore
 from simple_rl.run.baseline import Baseline
+from simple_rl.run.supervisor import Excitation
 
 FIRST_FREEDOM = 1 / 8
-SIGNAL_COST = 0.1  # Of the reward. A test signal that costs more is halved, down to this share:
-LEAST_SIGNAL = 1 / 8
+# The test signal is on so seldom that it costs this share of the reward. For the same cost, a
+# rare signal tells a model more than a faint one.
+SIGNAL_COST, DUTY_CYCLES = 0.04, (1 / 12, 1 / 2)
 ROUTINE_ENDINGS = 3  # If the baseline alone has had so many terminations, they are no trips.
 
 
@@ -26,13 +28,13 @@ class Outcome(NamedTuple):
     freedom: float  # 0 where the baseline acted alone.
     takeover_steps: int
     terminations: int  # But for those that the env calls a success.
-    signal_cost: float  # The share of the reward that was lost while the test signal was on.
+    signal_cost: float | None  # The share of the reward lost while the test signal was on.
 
     @classmethod
     def of(cls, store: EpisodeStore, epoch: int) -> Self:
         notes, segments = store.notes(epoch), store.index(epoch).values()
         steps, reward = sum(x.steps for x in segments), sum(x.total_reward for x in segments)
-        excited, cost = notes[TEST_SIGNAL], 0.0
+        excited, cost = notes[TEST_SIGNAL], None
         if 0 < excited.steps < steps:
             quiet = (reward - excited.reward) / (steps - excited.steps)
             cost = (quiet - excited.reward / excited.steps) / (abs(quiet) or 1)
@@ -45,7 +47,7 @@ class Standing(NamedTuple):
     """After some epochs."""
 
     freedom: float  # Of the next trial.
-    signal: float
+    signal: Excitation
     trips: int
     proven: bool  # Whether a trial at full freedom has gone well, and none has tripped.
     routine_endings: bool
@@ -58,8 +60,8 @@ class Standing(NamedTuple):
         for outcome in outcomes:
             alone += [outcome] * (not outcome.freedom)
             routine = sum(x.terminations for x in alone) >= ROUTINE_ENDINGS
-            if outcome.signal_cost > SIGNAL_COST or (outcome.terminations and not routine):
-                share = max(share / 2, LEAST_SIGNAL)
+            if outcome.terminations and not routine:
+                share /= 2
             if not outcome.freedom:
                 continue
             trips += 0 if routine else outcome.terminations
@@ -67,7 +69,9 @@ class Standing(NamedTuple):
                 freedom = max(outcome.freedom / 2, FIRST_FREEDOM)
             elif outcome.takeover_steps < outcome.steps / 2:  # Or it shows little of the candidate.
                 freedom, proven = min(2 * outcome.freedom, 1), proven or outcome.freedom == 1
-        signal = share * settings.test_signal
+        costs = [x.signal_cost for x in outcomes if x.signal_cost is not None]
+        duty = np.clip(SIGNAL_COST / max(np.mean(costs or 0), SIGNAL_COST), *DUTY_CYCLES)
+        signal = Excitation(share * settings.test_signal * (not trips), float(duty))
         return cls(freedom * (not trips), signal, trips, proven and not trips, routine)
 
 

@@ -21,6 +21,7 @@ from simple_rl.data.batches import History
 from simple_rl.data.episodes import EpisodeBatch
 from simple_rl.data.replay import Replay
 from simple_rl.data.split import HeldOut
+from simple_rl.envs.stepping import Feedback
 from simple_rl.models.model import Prediction, WorldModel
 from simple_rl.models.simulator import Simulator
 from simple_rl.policies.acting import behavior
@@ -72,7 +73,9 @@ def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
     codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
     leaning = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
     choose = behavior(leaning, Sampling(), longest_hold=2)(seed=0)
-    strays = np.reshape([choose(np.zeros(1, np.float32)) for _ in range(8000)], (80, 100)).mean(1)
+    strays = np.reshape(
+        [choose(np.zeros(1, np.float32), Feedback()) for _ in range(8000)], (80, 100)
+    ).mean(1)
     assert 22 <= (strays == 0).sum() <= 42
     # The odds are 1 to 11, and their root at the doubled temperature of two stretches in three.
     expected = (1 / 12 + 2 / (1 + np.sqrt(11))) / 3

@@ -78,7 +78,7 @@ def test_gym_with_four_values(timed_out):
         (Env("Cartpole-v1"), "did you mean CartPole-v1"),
         (Env(f"{PROBES}:fork"), "did you mean Fork"),
         (Env("nowhere.py:make"), "nowhere.py does not exist"),
-        (Env("nowhere:Mine-v0"), "cannot import the env's module nowhere"),
+        (Env("nowhere:Mine-v0"), "cannot import the module nowhere"),
         (Env("CartPole-v1", {"mass": 1}), "does not take these arguments.*mass"),
         (Env(), "give --env"),
     ],
@@ -97,7 +97,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 def test_random_actions_are_held_for_a_heavy_tailed_while():
     choose = random_behavior(Layout((-1,), (1,)), longest_hold=8)(0)
     holds = np.array(
-        [len(list(run)) for _, run in groupby(choose(None).item() for _ in range(20_000))]
+        [len(list(run)) for _, run in groupby(choose(None, None).item() for _ in range(20_000))]
     )
     assert holds.max() == 8
     assert [np.mean(holds == n) for n in (1, 2)] == pytest.approx([0.608, 0.152], abs=0.02)

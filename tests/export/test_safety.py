@@ -83,7 +83,8 @@ def test_a_failed_sensor_is_refused_and_an_upset_is_acted_on(tmp_path, form):
     for reading, fails in [(-9999, 1), (np.nan, 1), (32767, 1), (150, 0), (-40, 0), (0, 0)]:
         state = np.zeros(size, np.float32)
         state[:2] = 2, 37
-        action, refused = step(state, np.float32([reading, 2, 40]))
+        for _ in range(2):  # The first action is the standing one in any case.
+            action, refused = step(state, np.float32([reading, 2, 40]))
         assert refused == fails
         assert (action == 37) == fails
 

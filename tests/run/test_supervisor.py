@@ -10,7 +10,7 @@ from simple_rl.analysis.paired import Pairs
 from simple_rl.data.episodes import BASELINE, FREEDOM, TAKEOVER, TEST_SIGNAL
 from simple_rl.envs.stepping import Feedback
 from simple_rl.run.baseline import Baseline
-from simple_rl.run.supervisor import Envelope, Supervisor
+from simple_rl.run.supervisor import Envelope, Excitation, Supervisor
 from simple_rl.run.trials import Outcome, Standing
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.limits import Limits
@@ -45,10 +45,21 @@ def wanting(action, told=None):
 
 def test_a_candidate_gets_its_share_of_the_range_and_is_told_what_was_applied():
     told = []
-    actions, notes = driven(Supervisor(layouts(), 0, wanting(-1, told), KNOWN, 0.125), [5] * 3)
+    actions, notes = driven(
+        Supervisor(layouts(), Excitation(0), wanting(-1, told), KNOWN, 0.125), [5] * 3
+    )
     assert actions == pytest.approx([0.2 - 0.25] * 3)
     assert notes == [{FREEDOM: 0.125}] * 3
     assert told == [None, pytest.approx([-0.05]), pytest.approx([-0.05])]
+
+
+def test_a_candidate_is_not_told_of_the_test_signal():
+    told = []
+    actions, _ = driven(
+        Supervisor(layouts(), Excitation(0.05), wanting(0.5, told), KNOWN), [5] * 80
+    )
+    assert {*actions.round(6)} == {0.4, 0.5, 0.6}
+    assert np.ravel(told[1:]) == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +72,9 @@ def test_a_candidate_gets_its_share_of_the_range_and_is_told_what_was_applied():
     ids=["the envelope", "a limit", "the reward"],
 )
 def test_the_baseline_takes_over_and_hands_back_later(readings, rewards, limits, first):
-    supervisor = Supervisor(layouts(limits=limits), 0.03, wanting(-0.5), KNOWN.widened(0.25))
+    supervisor = Supervisor(
+        layouts(limits=limits), Excitation(0.03), wanting(-0.5), KNOWN.widened(0.25)
+    )
     actions, notes = driven(supervisor, readings, rewards)
     taken = [n for n, each in enumerate(notes) if TAKEOVER in each]
     assert taken == list(range(first, first + 20))
@@ -70,7 +83,7 @@ def test_the_baseline_takes_over_and_hands_back_later(readings, rewards, limits,
 
 
 def test_the_test_signal_is_small_held_and_off_half_the_time():
-    actions, notes = driven(Supervisor(layouts(), 0.03), [5] * 4000)
+    actions, notes = driven(Supervisor(layouts(), Excitation(0.03)), [5] * 4000)
     on = np.array([TEST_SIGNAL in each for each in notes])
     assert all(BASELINE in each for each in notes)
     assert (on.mean(), *np.unique(actions[~on])) == (0.5, 0.2)
@@ -80,7 +93,9 @@ def test_the_test_signal_is_small_held_and_off_half_the_time():
 
 def test_a_discrete_test_signal_only_delays_the_baselines_own_actions():
     plan = [0, 0, 0, 0, 2, 2, 2, 2]
-    actions, _ = driven(Supervisor(layouts(spaces.Discrete(3)), 0.03), [5] * 800, baseline=plan)
+    actions, _ = driven(
+        Supervisor(layouts(spaces.Discrete(3)), Excitation(0.03)), [5] * 800, baseline=plan
+    )
     differs = np.flatnonzero(actions != np.tile(plan, 100))
     assert 15 < len(differs) < 70
     assert (actions[differs] == actions[differs - 1]).all()
@@ -108,8 +123,13 @@ def test_a_trip_ends_all_trials_unless_the_baseline_has_them_as_often():
     assert after((1.0, 1 / 2, 0, 4), ends=1).freedom == 1 / 4
 
 
-def test_a_dear_test_signal_shrinks():
-    assert (after(cost=0.09).signal, after(cost=0.11).signal) == (0.03, 0.03 / 8)
+def test_a_dear_test_signal_gets_rare_and_a_dangerous_one_faint():
+    signals = [after(cost=cost).signal for cost in (-0.1, 0.05, 0.2, 5)]
+    assert np.array(signals) == pytest.approx(np.array([[0.03, 1 / x] for x in (2, 2, 5, 12)]))
+    assert after(ends=1).signal.amplitude == 0.03 / 4  # The third termination is routine.
+    assert after((1.0, 1, 0, 1)).signal.amplitude == 0
+    notes = driven(Supervisor(layouts(), signals[2]), [5] * 400)[1]
+    assert sum(TEST_SIGNAL in each for each in notes) == 80
 
 
 def paired(ours, theirs):

@@ -77,6 +77,16 @@ class Guarded(Oven):
         return *result, info | {"intervene_action": np.float32([0])}
 
 
+class Touchy(Oven):
+    """Trips if its valve jumps."""
+
+    def step(self, action):
+        jumped = self.steps > 0 and abs(float(action[0]) - self.valve) > 0.5
+        self.valve = float(action[0])
+        observation, reward, _, truncated, _ = super().step(action)
+        return observation, reward, jumped, truncated, {}
+
+
 class Signed(Oven):
     observation_space = spaces.Dict(oven=Oven.observation_space, cook=spaces.Text(9))
 

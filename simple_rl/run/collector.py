@@ -16,7 +16,7 @@ from simple_rl.data.store import INITIAL, EpisodeId
 from simple_rl.envs import determinism
 from simple_rl.envs.client import EnvClient
 from simple_rl.envs.determinism import Difference
-from simple_rl.envs.stepping import BadValue, Behavior, play, play_on
+from simple_rl.envs.stepping import BadValue, Behavior, controller_behavior, play, play_on
 from simple_rl.run.context import Run
 from simple_rl.run.mode import CollectorMode, Epoch, Span, Work
 from simple_rl.run.state import State
@@ -150,13 +150,16 @@ class Collect(CollectorMode):
         self, id: EpisodeId, so_far: EpisodeId | None, most: int, env: EnvClient
     ) -> Iterator[Step]:
         codecs, seed, longest = self.run.codecs, seed_at(self.settings.seed, id), _longest(self.run)
+        behavior, supervised = self._behavior, bool(self.settings.baseline.controller)
+        if supervised and self.run.trials.tripped_before(id):
+            behavior = controller_behavior
         if so_far is None:
-            return play(env, codecs, self._behavior, seed, min(most, longest), str(id))
+            return play(env, codecs, behavior, seed, min(most, longest), str(id))
         # A supervisor wants the last step, even where the policy does not.
-        count = max(self.settings.policy.frames - 1, bool(self.settings.baseline.controller))
+        count = max(self.settings.policy.frames - 1, supervised)
         tail, length = self._store.tail(so_far, count), self._store.length(so_far)
         earlier = determinism.latest_steps(tail, codecs, count)
-        policy = self._behavior(seeds.derive(seed, "actions"), earlier)
+        policy = behavior(seeds.derive(seed, "actions"), earlier)
         observation, action = (determinism.values_at(tail, codec, -1) for codec in codecs)
         steps = range(length, min(length + most, longest))
         return play_on(env, codecs, policy, observation, action, steps, str(id))

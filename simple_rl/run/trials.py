@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from simple_rl.data.episodes import FREEDOM, TAKEOVER, TEST_SIGNAL
-from simple_rl.data.store import EpisodeStore
+from simple_rl.data.store import EpisodeId, EpisodeStore, Segment
 from simple_rl.run.baseline import Baseline
 from simple_rl.run.supervisor import Excitation
 
@@ -39,8 +39,12 @@ class Outcome(NamedTuple):
             quiet = (reward - excited.reward) / (steps - excited.steps)
             cost = (quiet - excited.reward / excited.steps) / (abs(quiet) or 1)
         freedom = notes[FREEDOM].total / max(notes[FREEDOM].steps, 1)
-        ends = sum(x.terminated and x.success != 1 for x in segments)
+        ends = sum(map(_failed, segments))
         return cls(steps, reward / max(steps, 1), freedom, notes[TAKEOVER].steps, ends, cost)
+
+
+def _failed(segment: Segment) -> bool:
+    return segment.terminated and segment.success != 1
 
 
 class Standing(NamedTuple):
@@ -98,3 +102,8 @@ class Trials:
 
     def standing(self, epochs: int) -> Standing:
         return Standing.after(self.outcomes(epochs), self._settings)
+
+    def tripped_before(self, id: EpisodeId) -> bool:
+        """In this very epoch. Only its own stream counts, since the others keep their own pace."""
+        earlier = [x for at, x in self._store.index(id.epoch, id.stream).items() if at < id]
+        return any(map(_failed, earlier)) and not self.standing(id.epoch).routine_endings

@@ -86,6 +86,15 @@ def test_a_baseline_that_is_not_beaten_is_kept(tmp_path):
         train(tmp_path, config=(), baseline=None, steps=2000)
 
 
+def test_after_a_trip_the_baseline_has_the_rest_of_the_epoch(tmp_path):
+    lines = "Env.track={0: 1}", "Baseline.epochs=9", "SimPLe.n_epochs=1", "Baseline.test_signal=0.1"
+    train(tmp_path, *lines, env=f"{PLANTS}:Touchy", steps=None)
+    episodes = simple_rl.load_episodes(tmp_path)
+    [tripped] = [n for n, x in enumerate(episodes) if x.terminated]
+    assert tripped < 5 < 20 < len(episodes)
+    assert not any(np.any(x.flags.get("test_signal", 0)) for x in episodes[tripped + 1 :])
+
+
 def test_discrete_actions_with_a_mask(tmp_path):
     small = "Env.kwargs={}", "Cloning.steps=50", "Baseline.epochs=1", "SimPLe.n_epochs=2"
     env, baseline = f"{PLANTS}:Switched", f"{PLANTS}:thermostat"

@@ -1,5 +1,7 @@
 """Rates and masks hold wherever a policy acts, and limits on observations are learned."""
 
+from contextlib import closing
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 import simple_rl
 from simple_rl.analysis.trained_model import TrainedModel
+from simple_rl.envs.making import Env
+from simple_rl.envs.pool import EnvPool
 from simple_rl.envs.stepping import play
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.limits import Limits
@@ -45,9 +49,11 @@ def test_a_rate_limited_choice_on_paper():
 
 def test_the_filter_stands_between_any_policy_and_the_env():
     env = probes.Stopwatch()
-    codecs, proposals = Codecs.of(env.observation_space, env.action_space), iter([9, -9, -9, 0])
+    codecs = Codecs.of(env.observation_space, env.action_space)
+    proposals = iter(np.float32([[9], [-9], [-9], [0]]))
     Limits({0: 0.25}).mark(codecs)
-    steps = play(env, codecs, lambda _: lambda *_: np.float32([next(proposals)]), 0, 4, "")
+    with closing(EnvPool(Env(), lambda: env)) as envs:
+        steps = list(play(envs.clients[0], codecs, lambda _: lambda *_: next(proposals), 0, 4, ""))
     assert [step.action["actions"].item() for step in steps] == pytest.approx(
         [1, 0.75, 0.5, 0.25], abs=1e-5
     )

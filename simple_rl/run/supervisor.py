@@ -35,6 +35,9 @@ class Excitation(NamedTuple):
     duty_cycle: float = 0.5  # The share of the time for which it is on.
 
 
+NO_SIGNAL = Excitation()
+
+
 class Envelope(NamedTuple):
     """What the plant is known to do: the ranges of its readings and of the baseline's reward."""
 
@@ -68,7 +71,7 @@ class Supervisor:
     """A `Behavior`. Without a candidate, the baseline acts alone."""
 
     layouts: Layouts
-    signal: Excitation = Excitation()
+    signal: Excitation = NO_SIGNAL
     candidate: Behavior | None = None
     envelope: Envelope | None = None
     freedom: float = 1.0

@@ -74,7 +74,7 @@ class Standing(NamedTuple):
             elif outcome.takeover_steps < outcome.steps / 2:  # Or it shows little of the candidate.
                 freedom, proven = min(2 * outcome.freedom, 1), proven or outcome.freedom == 1
         costs = [x.signal_cost for x in outcomes if x.signal_cost is not None]
-        duty = np.clip(SIGNAL_COST / max(np.mean(costs or 0), SIGNAL_COST), *DUTY_CYCLES)
+        duty = np.clip(SIGNAL_COST / np.maximum(np.mean(costs or 0), SIGNAL_COST), *DUTY_CYCLES)
         signal = Excitation(share * settings.test_signal * (not trips), float(duty))
         return cls(freedom * (not trips), signal, trips, proven and not trips, routine)
 

@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 from simple_rl_cli.commands import program
 
@@ -150,3 +151,8 @@ def imagined(simulator, policy, dreams=None, iteration=0, offline=False):
 def trained(loop, weights, data, steps, ramp=None):
     *_, (state, _, _) = loop.advance(loop.start(weights), data, 0, steps, ramp)
     return state.weights
+
+
+def slow(*values):
+    """A case of a parametrised test that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

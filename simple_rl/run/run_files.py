@@ -10,7 +10,7 @@ from pathlib import Path
 
 from simple_rl.core.errors import DamageError, Error, Refused
 from simple_rl.core.signals import stop
-from simple_rl.data.store import INITIAL, EpisodeStore
+from simple_rl.data.store import INITIAL, EpisodeId, EpisodeStore
 from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes, with_verdict
 from simple_rl.run.settings import Resolved
@@ -65,6 +65,7 @@ class RunFiles:
             self.journal.rewind(board)
             files.cut(self._evaluations.path, self._evaluations.size)
             self.episodes.drop_tails(salvage=not resolved.settings.env.repeatable)
+            self._recommit_episodes()
             self._mend_best_policy()
             if self.journal.saved and self.finished:
                 self._export(self.journal.saved.arrays)
@@ -76,6 +77,15 @@ class RunFiles:
                 with suppress(Error):
                     files.write_atomically(directory.failure, f"{error}\n".encode())
                 raise
+
+    def _recommit_episodes(self) -> None:
+        """Salvage leaves a shard shorter than the checkpoint says."""
+        saved, folder = self.journal.saved, self.directory.episodes
+        sizes = self.counters.episode_sizes.items()
+        if saved and any(files.size_of(folder / name) < size for name, size in sizes):
+            log.warning("the run goes on without the damaged steps in %s", folder)
+            notes = {**saved.notes, "episode_sizes": self.episodes.sync()}
+            self.journal.save(saved.step, saved.arrays, notes)
 
     def _mend_best_policy(self) -> None:
         path, counters = self.directory.best_policy, self.counters
@@ -192,7 +202,15 @@ class RunFiles:
     def _read_logs(self, checkpoint: Checkpoint | None) -> None:
         directory, counters = self.directory, Counters.of(checkpoint)
         self.counters = counters
-        self.episodes = EpisodeStore(directory.episodes, counters.episode_sizes)
+        committed = counters.episode_sizes
+        if not self._resolved.settings.env.repeatable:  # Its steps are salvaged, unless cut short.
+            found = {name: files.size_of(directory.episodes / name) for name in committed}
+            committed = {
+                name: size
+                for name, size in committed.items()
+                if found[name] < size or name == EpisodeId(INITIAL, 0, 0).shard
+            }
+        self.episodes = EpisodeStore(directory.episodes, committed)
         self._evaluations = Shard(directory.evaluations, "evaluation", counters.evaluations_size)
         self._scores = [record.notes for _, record in self._evaluations.scan()]
         self._scored_steps: int = sum(score["length"] for score in self._scores)

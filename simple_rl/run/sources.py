@@ -70,7 +70,8 @@ def gather(
     facts = Manifest.read(directory).log if directory.begun else None
     table = _read_log(settings) if settings.log.files and not imported else None
     spaces = envs.spaces if envs else table.spaces if table else _stored_spaces(settings, directory)
-    if envs and settings.log.files and not settings.trains_policy:
+    rewarded = settings.log.reward or settings.log.track or settings.reward_fn
+    if envs and settings.log.files and not rewarded:
         raise UsageError(
             "beside an env, a log's rows need rewards: give Log.reward, Log.track or "
             "SimPLe.reward_fn"

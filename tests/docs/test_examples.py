@@ -16,9 +16,14 @@ from simple_rl.config import parsing
 from simple_rl.run import request
 from simple_rl.run.settings import resolve
 from tests.docs.pages import PAGES, blocks
-from tests.support import ROOT, command
+from tests.support import ROOT, command, slow
 
-MOST = {"SimPLe.steps": 40, "SimPLe.real_steps_per_epoch": 40, "SimPLe.n_epochs": 1}
+MOST = {
+    "Cloning.steps": 2,
+    "SimPLe.steps": 40,
+    "SimPLe.real_steps_per_epoch": 40,
+    "SimPLe.n_epochs": 1,
+}
 SMALL = """
 Ensemble.members = 2
 Ensemble.width = 8
@@ -77,7 +82,7 @@ def checkout(tmp_path_factory):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW))
+        slow(page) if page in SLOW else page
         for page in PAGES
         if page not in NEED_MORE and {"sh", "python"} & dict(blocks(page)).keys()
     ],

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support import GENERAL, PROGRAM, ROOT, wait_until
+from tests.support import GENERAL, PROGRAM, ROOT, slow, wait_until
 
 TALLY = f"{ROOT}/tests/unruly.py:Tally"
 
@@ -42,7 +42,7 @@ def stopped(notes, arguments, *signals):
     [
         ([signal.SIGTERM], [], {75}),
         ([signal.SIGHUP], ["--set=Env.repeatable=False"], {75}),
-        ([signal.SIGINT] * 2, [], {75, 130}),
+        slow([signal.SIGINT] * 2, [], {75, 130}),
         ([signal.SIGINT] * 2, ["--set=Env.in_process=True"], {75, 130}),
     ],
 )

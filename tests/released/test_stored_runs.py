@@ -13,7 +13,7 @@ import simple_rl
 from simple_rl.run.settings import stored, stored_codecs
 from simple_rl.run.state import first_state
 from simple_rl.storage.directory import RunDirectory
-from tests.support import ROOT, command, contents, episodes, rows
+from tests.support import ROOT, command, contents, episodes, rows, slow
 
 HERE = Path(__file__).parent
 ARCHIVES = {f"{x.parent.name}/{x.name[:-7]}": x for x in sorted(HERE.glob("archives/*/*.tar.xz"))}
@@ -74,9 +74,7 @@ def test_a_released_run_opens_whole(unpack, name):
     assert np.sort(leaves(restored)).tolist() == np.sort(leaves(learned(finished))).tolist()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in USUAL)) for x in RUNS]
-)
+@pytest.mark.parametrize("name", [x if x in USUAL else slow(x) for x in RUNS])
 def test_a_released_run_serves_every_command_and_goes_on(unpack, name):
     unpack(name)
     record, has_model = json.loads(Path("record.json").read_text()), "model-free" not in name
@@ -99,14 +97,15 @@ def test_a_released_run_serves_every_command_and_goes_on(unpack, name):
     assert len(steps_of(cut)) == len(steps_of(finished))
 
     kept, weights, inherited = rows(finished), learned(finished), steps_of(finished)
-    status = simple_rl.train(output_dir=finished, bindings="SimPLe.n_epochs=3")
-    assert (status["epoch"], status["real_steps"]) == (3, 0 if name.endswith("log") else 120)
+    epochs = 5 if name.endswith("hardware") else 3  # It waits for a learner only if far behind.
+    status = simple_rl.train(output_dir=finished, bindings=f"SimPLe.n_epochs={epochs}")
+    assert (status["epoch"], status["real_steps"]) == (epochs, 40 * epochs * ("log" not in name))
     assert rows(finished)[: len(kept)] == kept
     assert not np.array_equal(leaves(learned(finished)), leaves(weights))
     assert len(steps_of(finished)) == len(inherited) + status["real_steps"] // 3
 
 
-@pytest.mark.parametrize("name", ["version-1/ensemble-mlp-ppo", "version-2/pixels"])
+@pytest.mark.parametrize("name", ["version-1/ensemble-mlp-ppo", slow("version-2/pixels")])
 def test_a_released_run_starts_another(unpack, name):
     unpack(name)
     sources = ["SimPLe.initial_episodes='finished'", "SimPLe.initial_model='finished'"]

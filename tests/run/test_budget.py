@@ -10,7 +10,7 @@ import pytest
 import simple_rl
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.status import status as read_status
-from tests.support import GENERAL, ROOT, episodes, rows
+from tests.support import GENERAL, ROOT, episodes, rows, slow
 
 TALLY = f"{ROOT}/tests/unruly.py:Tally"
 HARDWARE = "Env.repeatable=False"
@@ -49,7 +49,7 @@ def train(tmp_path, caplog):
         (6, [], 80, 18, 3),
         (4, [], 80, 20, 3),  # And two of random actions.
         (30, ["Eval.episodes=2"], 80, 120, 2),
-        (10**6, [HARDWARE], 64, 16, 1),
+        slow(10**6, [HARDWARE], 64, 16, 1),
         (4, [HARDWARE, "Eval.episodes=9"], 64, 16, 4),
     ],
 )
@@ -81,7 +81,7 @@ def test_earlier_evaluations_leave_room_for_the_last(train, tmp_path):
     assert taken[-1]["steps"] >= 20
 
 
-@pytest.mark.parametrize(("at", "kept", "scored"), [(7, 7, 0), (33, 33, 0), (49, 40, 9)])
+@pytest.mark.parametrize(("at", "kept", "scored"), [slow(7, 7, 0), (33, 33, 0), (49, 40, 9)])
 def test_a_stop_keeps_the_steps_in_flight_and_leaves_no_trace(train, tmp_path, at, kept, scored):
     stopping = {"at": at, "number": int(signal.SIGTERM)}
     status = train(40, fails=simple_rl.Interrupted, **stopping)
@@ -95,7 +95,7 @@ def test_a_stop_keeps_the_steps_in_flight_and_leaves_no_trace(train, tmp_path, a
     assert rows(tmp_path / "run")[-1]["return"] == rows(tmp_path / "whole")[-1]["return"]
 
 
-@pytest.mark.parametrize("at", [13, 36])
+@pytest.mark.parametrize("at", [slow(13), 36])
 def test_hardware_repeats_nothing_and_keeps_its_budget_across_a_stop(train, at):
     stopping = {"at": at, "number": int(signal.SIGTERM)}
     train(40, HARDWARE, fails=simple_rl.Interrupted, **stopping)

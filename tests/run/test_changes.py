@@ -81,7 +81,7 @@ def test_initial_episodes_that_changed_are_refused_where_they_are_named(train, t
 
     path = tmp_path / "steps.npz"
     write(1.0)
-    train(20, f"SimPLe.initial_episodes='{path}'")
+    train(20, f"SimPLe.initial_episodes='{path}'", "Cloning.steps=0")
     write(2.0)
     with pytest.raises(simple_rl.UsageError, match=r"steps\.npz: new or changed"):
         train(20, f"SimPLe.initial_episodes='{path}'")

@@ -12,7 +12,7 @@ import simple_rl
 from simple_rl.analysis.scoring import evaluate
 from simple_rl.data.batches import History
 from tests import probes
-from tests.support import PROBES, ROOT, TINY, rows, train_at_full_speed
+from tests.support import PROBES, ROOT, TINY, rows, slow, train_at_full_speed
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -28,7 +28,7 @@ def test_cartpole_is_learned_and_nothing_compiles_twice(tmp_path):
     assert set(compiled.values()) == {1}
 
 
-@pytest.mark.parametrize("model", ["@Ensemble()", "None"])
+@pytest.mark.parametrize("model", ["@Ensemble()", slow("None")])
 def test_a_truncation_bootstraps_and_a_termination_does_not(tmp_path, model):
     bindings = [f"SimPLe.model={model}", "PPO.discount=0.5", "policy/Optimizer.learning_rate=0.01"]
     bindings += ["world_model/Trainer.first_steps=2000", "Dreams.iterations=100", "Eval.episodes=0"]

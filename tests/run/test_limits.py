@@ -17,7 +17,7 @@ from simple_rl.envs.stepping import play
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.limits import Limits
 from tests import probes
-from tests.support import GENERAL, TINY, episode, episodes, imagined, replay_of, train_tiny
+from tests.support import GENERAL, TINY, episode, episodes, imagined, replay_of, slow, train_tiny
 
 
 def dreamed(run):
@@ -59,7 +59,7 @@ def test_the_filter_stands_between_any_policy_and_the_env():
     )
 
 
-@pytest.mark.parametrize("config", [TINY, GENERAL], ids=["ppo", "sac"])
+@pytest.mark.parametrize("config", [TINY, slow(GENERAL)], ids=["ppo", "sac"])
 def test_a_rate_holds_in_collection_in_dreams_and_in_the_file(tmp_path, config):
     train_tiny(
         tmp_path, "Limits.rate={0: 0.05}", "Env.kwargs={}", config=[config], env=probes.Stopwatch
@@ -81,7 +81,7 @@ def test_a_rate_holds_in_collection_in_dreams_and_in_the_file(tmp_path, config):
     ("way", "config", "bindings"),
     [
         ("observation", TINY, []),
-        ("info", TINY, ["SimPLe.learner=@DQN()"]),
+        slow("info", TINY, ["SimPLe.learner=@DQN()"]),
         ("method", GENERAL, ["SimPLe.model=None"]),
     ],
 )

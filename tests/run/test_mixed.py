@@ -38,6 +38,7 @@ def test_a_task_that_needs_both_parts_is_learned(run):
     assert evaluate(run, episodes=40)["mean_return"] > 0.8
 
 
+@pytest.mark.slow
 def test_dreams_have_every_part(run, tmp_path):
     real = probes.SmoothCourier()
     real.reset()

@@ -106,6 +106,6 @@ def test_collected_images_are_stored_as_frames_and_can_be_trained_on(tmp_path):
     assert (frames.shape, frames.dtype) == ((5, 20, 20, 3), np.uint8)
     assert np.unique(frames).tolist() == [51, 255]
     bindings = f"SimPLe.initial_episodes={str(tmp_path / 'data')!r}", "SimPLe.n_epochs=1"
-    idle = "world_model/Trainer.first_steps=0", "Dreams.iterations=0"
+    idle = "world_model/Trainer.first_steps=0", "Dreams.iterations=0", "Cloning.steps=2"
     simple_rl.train("images", tmp_path / "run", bindings=[*FEW_STEPS, *bindings, *idle], env=CATCH)
     assert sum(each.steps for each in episodes(tmp_path / "run")) == 40 + 24

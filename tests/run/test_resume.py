@@ -16,10 +16,10 @@ from simple_rl.core.signals import stop
 from simple_rl.storage import files
 from simple_rl.storage.shards import Shard
 from tests import probes
-from tests.support import TINY, contents, crash_sites, episodes, rows, train_tiny, unjudged
+from tests.support import TINY, contents, crash_sites, episodes, rows, slow, train_tiny, unjudged
 
 
-@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [23, slow(1)])
 def test_a_crash_at_each_write_point(finished_run, tmp_path, monkeypatch, stride):
     sites = crash_sites(monkeypatch, tmp_path / "run")
     assert len(sites) > 8 * 5  # Each of the eight modes writes at five points or more.
@@ -223,6 +223,13 @@ def test_one_bad_byte_costs_hardware_one_step(tmp_path, caplog):
     assert steps()[:58] == before[:2] + before[3:]
     assert (len(steps()), counter.steps) == (144, 146)
     assert "the 56 whole records after that are kept" in caplog.text
+
+    with shard.open("r+b") as file:  # And in an epoch that is long finished.
+        file.seek(offsets[1] + 40)
+        file.write(b"?!")
+    for _ in range(2):
+        assert counter.train(tmp_path, *bindings)["state"] == "finished"
+    assert (len(steps()), counter.steps) == (143, 146)
 
 
 def test_a_new_run_gets_a_new_event_file_and_a_resumed_one_keeps_its_own(run):

@@ -17,6 +17,7 @@ from simple_rl.api import collect
 from simple_rl.config import parsing
 from simple_rl.data.episodes import EpisodeBatch
 from simple_rl.data.store import EpisodeId, EpisodeStore
+from simple_rl.envs.stepping import Feedback
 from simple_rl.models.simulator import Simulator
 from simple_rl.policies import acting
 from simple_rl.policies.architectures import MLPPolicy
@@ -77,7 +78,7 @@ def test_a_tree_of_parts_and_a_carry_pass_through_dreams_and_real_steps():
 
     policy = Summing(codecs.layouts.action)
     choose = acting.behavior(policy, Sampling())(0)
-    assert [choose(seen).item() for _ in range(3)] == [3, 6, 9]
+    assert [choose(seen, Feedback()).item() for _ in range(3)] == [3, 6, 9]
 
     arrays = {name: np.stack([x] * 3) for name, x in parts.items()}
     recorded = EpisodeBatch.one(
@@ -93,7 +94,7 @@ def test_acting_sees_the_histories_that_training_does():
     codecs = Codecs.of(spaces.Box(-9, 9, ()), spaces.Box(-1, 1, (1,)))
     policy = MLPPolicy(4, 1, frames=3).create(codecs.layouts, np.random.default_rng(0))
     choose, seen = acting.behavior(policy, Sampling(0))(0), np.float32([3, -1, 4, 1, -5])
-    actions = np.array([choose(x[None]) for x in seen[:-1]])
+    actions = np.array([choose(x[None], Feedback()) for x in seen[:-1]])
     table = jax.device_put(replay_of(codecs, [episode(seen, actions)]).buffer().table)
     trained_on = policy(table.history(np.arange(4), 3))[0].mean
     np.testing.assert_allclose(trained_on, actions, rtol=1e-4)

@@ -102,7 +102,7 @@ def test_a_released_run_serves_every_command_and_goes_on(unpack, name):
     assert (status["epoch"], status["real_steps"]) == (epochs, 40 * epochs * ("log" not in name))
     assert rows(finished)[: len(kept)] == kept
     assert not np.array_equal(leaves(learned(finished)), leaves(weights))
-    assert len(steps_of(finished)) == len(inherited) + status["real_steps"] // 3
+    assert len(steps_of(finished)) == len(inherited) + max(status["real_steps"] - 80, 0)
 
 
 @pytest.mark.parametrize("name", ["version-1/ensemble-mlp-ppo", slow("version-2/pixels")])

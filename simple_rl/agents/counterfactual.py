@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.agents.rollout import ClosedLoop
+from simple_rl.agents.rollout import ClosedLoop, where
+from simple_rl.data.batches import History
 from simple_rl.models.model import Prediction
 from simple_rl.models.simulator import Dream, Simulator
 from simple_rl.nets.layers import Normalizer
 from simple_rl.policies.policy import Policy
 
 FROM_BEGINNINGS = 0.3  # Of the dreams. The largest errors come at an episode's start.
+# Of the dreams: the policy begins them with no history. Episodes alone have too few first steps.
+COLD_STARTS = 0.3
 LOAD = 0.6  # Its deviation, in those of the actions, for each unit of mismatch.
 # The most that an action's standard deviation may change the sum of a dream's losses. Where the
 # loop is unstable the gradient explodes, and one such dream would drown all the others.
@@ -60,12 +63,15 @@ class CounterfactualPlant:
         self, policy: Policy, key: PRNGKeyArray, shape: tuple[int, int], mismatch: float
     ) -> tuple[ClosedLoop, RealStep]:
         """For [time, batch]: where they begin, and what befalls them."""
-        world, (rows_key, side_key, key) = self.simulator, jax.random.split(key, 3)
+        world, (rows_key, side_key, cold_key, key) = self.simulator, jax.random.split(key, 4)
         table, rows = world.buffer.table, world.starts(rows_key, shape[1])
         begins = jax.random.bernoulli(side_key, FROM_BEGINNINGS, rows.shape)
         rows = table.shifted(rows, -table.age[rows] * begins)
         gain, load = mismatch * jax.random.normal(key, (2, *table.actions[rows].shape))
         dream, carry = ClosedLoop.at(world, policy, rows)
+        first = History.first(dream.observation, policy.layout.blank, policy.frames)
+        cold = jax.random.bernoulli(cold_key, COLD_STARTS, rows.shape)
+        carry = where(cold, policy.begin(first), carry)
         previous = table.history(rows, 2, masked=True).actions[:, 0]
         previous = jnp.where(jnp.isnan(previous), table.actions[rows], previous)
         state = Mismatched(dream, previous, jnp.exp(gain), LOAD * self.actions.scale * load)

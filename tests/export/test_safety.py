@@ -119,3 +119,12 @@ def test_both_forms_give_the_period(tmp_path):
     [model] = export(path, tmp_path / "policy.onnx")
     metadata = {each.key: each.value for each in onnx.load(model).metadata_props}
     assert (metadata["period"], metadata["period_unit"]) == ("0.25", '"seconds"')
+
+
+def test_a_controller_on_its_setpoint_leaves_the_valve_where_it_stands(tmp_path):
+    policy = simple_rl.load_policy(saved(tmp_path / "policy.safetensors", *CASES["controller"]()))
+    policy.reset(action={"valve": 37})
+    steady = {NASTY: -0.2, "flow": 0.0, "aim": -0.2}
+    valves = [policy(steady)["valve"] for _ in range(4)]
+    assert valves[0] == pytest.approx(37, abs=0.01)
+    assert valves == pytest.approx([37] * 4, abs=1)

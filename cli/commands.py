@@ -145,6 +145,19 @@ def dream(**options: Any) -> None:
 
 
 @program.command()
+@config_option
+@set_option
+@log_option()
+@click.option("--output", type=PATH, help="A .csv or a .png file, of the steps that training sees.")
+def read(config: Any, bindings: Any, log: Any, output: Path | None) -> None:
+    """Show what is understood of a log, and train nothing."""
+    from simple_rl.report import log_output
+    from simple_rl.run.request import log_settings
+
+    click.echo("\n".join(log_output.show(log_settings(config, bindings, log), output)))
+
+
+@program.command()
 @click.argument("run", type=PATH)
 @log_option(required=True)
 @click.option("--warm-up", type=COUNT, default=20, show_default=True, help="Rows to read whole.")

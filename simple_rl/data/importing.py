@@ -135,8 +135,11 @@ def _from_steps(arrays: Mapping[str, Any], codecs: Codecs) -> EpisodeBatch:
     lengths = Counter(_length(arrays, name) for name in voters if name in arrays)
     steps = max(lengths, key=lengths.__getitem__, default=0)
     taken = _take(arrays, [REWARDS, *codecs.action.fields], steps)
-    before, after = _take(arrays, seen, steps), _take(arrays, seen, steps, prefix="next_")
+    before = _take(arrays, seen, steps)
     terminated, truncated = (ends != 0 for ends in _take(arrays, ENDS, steps).values())
+    if not any(name.startswith("next_observations") for name in arrays):
+        return _from_rows(before, taken, terminated, truncated)
+    after = _take(arrays, seen, steps, prefix="next_")
     # A gap in the log ends an episode too, so that no sample spans it.
     last = terminated | truncated
     gaps = np.zeros_like(last[1:])
@@ -148,6 +151,23 @@ def _from_steps(arrays: Mapping[str, Any], codecs: Codecs) -> EpisodeBatch:
     ends = np.flatnonzero(last)
     taken |= {name: np.insert(before[name], ends + 1, after[name][ends], axis=0) for name in before}
     return EpisodeBatch(taken, np.diff(ends, prepend=-1), terminated[ends], truncated[ends])
+
+
+def _from_rows(
+    seen: Arrays, taken: Arrays, terminated: NDArray[np.bool_], truncated: NDArray[np.bool_]
+) -> EpisodeBatch:
+    """With no next observations, an episode's last row only shows where the row before led. One
+    that terminates is kept for its reward, with its observation repeated.
+    """
+    last = terminated | truncated
+    last[-1:] = True
+    is_step, ends = ~last | terminated, np.flatnonzero(last)
+    lengths = np.diff(np.cumsum(is_step)[ends], prepend=0)
+    rows = np.repeat(np.arange(len(last)), (1 + terminated) * (is_step | ~np.roll(last, 1)))
+    arrays = {name: x[is_step] for name, x in taken.items()}
+    arrays |= {name: x[rows] for name, x in seen.items()}
+    ends = ends[lengths > 0]
+    return EpisodeBatch(arrays, lengths[lengths > 0], terminated[ends], truncated[ends])
 
 
 def _length(arrays: Mapping[str, Any], name: str) -> int:

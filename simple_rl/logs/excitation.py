@@ -10,11 +10,11 @@ LAGS, MOST_ROWS = 3, 20_000
 TIED = 0.02  # The share of an action's innovations that the other columns leave unexplained.
 
 
-def problems(batches: list[EpisodeBatch], settings: Log) -> list[str]:
-    columns, found = _lagged(batches, settings), []
+def problems(batch: EpisodeBatch, settings: Log) -> list[str]:
+    columns, found = _lagged(batch, settings), []
     read = [name for name in settings.given if name not in settings.setpoints]
     for name in settings.actions:
-        values = np.concatenate([each.arrays[f"actions/{name}"] for each in batches])
+        values = batch.arrays[f"actions/{name}"]
         if values.min() == values.max():
             found.append(
                 f"{name!r} never moves: it is {values[0]:g} throughout, so the log cannot show "
@@ -35,21 +35,19 @@ def problems(batches: list[EpisodeBatch], settings: Log) -> list[str]:
     return found
 
 
-def _lagged(batches: list[EpisodeBatch], settings: Log) -> dict[str, NDArray[np.float64]]:
+def _lagged(batch: EpisodeBatch, settings: Log) -> dict[str, NDArray[np.float64]]:
     """For each column, its value now and in the rows before: [rows, LAGS + 1]."""
-    parts: dict[str, list[NDArray[np.float64]]] = {}
-    stride = sum(each.steps for each in batches) // MOST_ROWS + 1
-    for batch in batches:
-        observed, ages = batch.positions()
-        steps = np.flatnonzero(ages >= LAGS)[::stride]
-        for role, names, rows in [
-            ("actions", settings.actions, steps),
-            ("observations", settings.observed, observed[steps]),
-        ]:
-            for name in names:
-                values = batch.arrays[f"{role}/{name}"][rows[:, None] - np.arange(LAGS + 1)]
-                parts.setdefault(name, []).append(values.astype(np.float64))
-    return {name: np.concatenate(each) for name, each in parts.items()}
+    observed, ages = batch.positions()
+    steps = np.flatnonzero(ages >= LAGS)[:: batch.steps // MOST_ROWS + 1]
+    roles = (
+        ("actions", settings.actions, steps),
+        ("observations", settings.observed, observed[steps]),
+    )
+    return {
+        name: batch.arrays[f"{role}/{name}"][rows[:, None] - np.arange(LAGS + 1)].astype(float)
+        for role, names, rows in roles
+        for name in names
+    }
 
 
 def _tied(columns: dict[str, NDArray[np.float64]], name: str, partners: list[str]) -> bool:

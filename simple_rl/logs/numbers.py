@@ -1,107 +1,92 @@
-"""Cells as numbers, however they are spelled. What is no number becomes NaN."""
+"""Cells as numbers. An empty one becomes NaN, and one that is no number `BAD`."""
 
+import re
+
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError
-from simple_rl.logs.tables import ROW
 from simple_rl.spaces.fields import LARGEST
 
-EXPONENT = r"([eE][-+]?\d+)?$"
-GROUPING = "['\u2019 \u00a0\u202f]"  # Between thousands, and never a decimal mark.
-BOOLEANS = {"true": "1", "false": "0", "on": "1", "off": "0"}
+BAD = np.inf
+STATES = {
+    **dict.fromkeys(("true", "on", "open", "opened", "yes", "running"), "1"),
+    **dict.fromkeys(("false", "off", "closed", "no", "stopped"), "0"),
+}
+WITH_UNIT = r"^([-+]?[.,]?\d[\d.,]*(?:e[-+]?\d+)?)\s*([%°\p{L}].*)?$"
+# What loggers write for a failed sensor, with either sign.
+SENTINELS = np.array(
+    [*(10**n - 1 for n in range(3, 8)), 999.9, 999.99, 9999.9, 32767, 32768, 65535, 2**31, 2**32],
+    "f",
+)
 
 
-def spelled(frame: pl.LazyFrame, columns: list[str], decimal: str | None) -> list[pl.Expr]:
-    """An expression for each column. Most hold plain numbers, and are spared the slow way."""
-    schema = frame.collect_schema()
-    texts = [
-        name for name in columns if not (schema[name].is_numeric() or schema[name] == pl.Boolean)
-    ]
-    unusual = texts
-    if texts and decimal != ",":
-        odd = frame.select(_is_unusual(pl.col(name).cast(pl.String)).any() for name in texts)
-        unusual = [
-            x for x, found in odd.collect(engine="streaming").row(0, named=True).items() if found
-        ]
-    marks = _marks(frame, texts, unusual, decimal) if unusual else {}
+def decimal_mark(head: list[list[str]], separator: str) -> str:
+    """That of a file. Only beside semicolons does 1,250 speak for the comma."""
+    cells = [cell for row in head for cell in row]
 
-    def number(name: str) -> pl.Expr:
-        cell = _rewritten(_tidied(name), marks[name]) if name in marks else pl.col(name)
-        value = (cell.cast(pl.String) if name in texts else cell).cast(pl.Float64, strict=False)
-        return pl.when(value.abs() < LARGEST).then(value).otherwise(float("nan")).alias(name)
+    def count(mark: str, other: str) -> int:
+        sure = [x for x in cells if re.match(rf"\s*[-+]?[\d{other}]+[{mark}]\d+(?![\d.,])", x)]
+        return sum(mark + separator == ",;" or not re.match(_either(mark), x) for x in sure)
 
-    return [number(name) for name in columns]
+    return "," if count(",", ".") > count(".", ",") + 2 else "."
 
 
-def _is_unusual(cell: pl.Expr) -> pl.Expr:
-    failed = cell.filter(cell.cast(pl.Float64, strict=False).is_null())
-    failed = failed.filter(~failed.str.contains(r":|\d[-/]\d"))  # A time is no number at all.
-    return failed.str.contains(rf"(?i)^[^a-df-z#]*\d[^a-df-z]*$|^\s*({'|'.join(BOOLEANS)})\s*$")
-
-
-def _tidied(name: str) -> pl.Expr:
-    cell = (
-        pl.col(name).cast(pl.String).str.strip_chars(' \t\u00a0\u202f"%').str.replace("\u2212", "-")
+def parse(cells: pl.Series, mark: str, is_stated: bool) -> NDArray[np.float64]:
+    """`mark` is the file's decimal mark, which the user may have stated."""
+    pointed = (
+        cells.str.replace(".", "?", literal=True).str.replace(",", ".") if mark == "," else cells
     )
-    return (
-        cell.str.to_lowercase()
-        .replace(BOOLEANS)
-        .str.replace_all(rf"(\d){GROUPING}(\d\d\d)", "${1}${2}")
-        .str.replace_all(rf"(\d){GROUPING}(\d\d\d)", "${1}${2}")
-    )
+    values = pointed.cast(pl.Float64, strict=False)
+    odd = cells.filter(values.is_null()).str.contains(rf"(?i)\d|^({'|'.join(STATES)})$")
+    if odd.any() or _has_hundreds(cells, values):
+        values = _spelled_out(cells, mark, is_stated)
+    found = values.to_numpy()
+    return np.where(np.abs(found) < LARGEST, found, np.where(cells.is_null(), np.nan, BAD))
 
 
-def _fits(cell: pl.Expr, mark: str) -> pl.Expr:
-    other = "." if mark == "," else ","
-    whole = rf"([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)"
-    return cell.str.contains(rf"^[-+]?{whole}([{mark}]\d*)?{EXPONENT}")
+def sentinels(values: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Those that lie further from the column's other values than these are spread."""
+    suspect = np.isin(np.abs(values), SENTINELS) | (np.abs(values) > 1e29)
+    rest = values[~suspect & np.isfinite(values)]
+    low, high = (rest.min(), rest.max()) if len(rest) else (-np.inf, np.inf)
+    return suspect & np.isfinite(values) & ((values < 2 * low - high) | (values > 2 * high - low))
 
 
-def _rewritten(cell: pl.Expr, mark: str) -> pl.Expr:
-    plain = cell.str.replace_all("." if mark == "," else ",", "", literal=True).str.replace(
-        ",", "."
-    )
-    return pl.when(_fits(cell, mark)).then(plain)
+def _either(mark: str) -> str:
+    """Such as 1.250, whose mark may be a decimal one or lie between thousands."""
+    return rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
 
 
-def _marks(
-    frame: pl.LazyFrame, texts: list[str], unusual: list[str], decimal: str | None
-) -> dict[str, str]:
-    """Each unusual column's decimal mark: by its own cells, or else by those of the others."""
-    if decimal:
-        return dict.fromkeys(unusual, decimal)
+def _has_hundreds(cells: pl.Series, values: pl.Series) -> bool:
+    """Such as 970, beside which 1.010 looks like a thousand and ten."""
+    whole = values.abs().is_between(100, 999) & (values == values.floor())
+    return cells.filter(whole).unique().str.contains(r"^-?\d+$").sum() > 1
 
-    def counts(name: str) -> list[pl.Expr]:
-        cell = pl.col(name) if name not in unusual else _tidied(name)
-        point, comma = _fits(cell.cast(pl.String), "."), _fits(cell.cast(pl.String), ",")
-        either = point & comma & cell.cast(pl.String).str.contains("[.,]")
-        return [
-            (point & ~comma).sum().alias(f"{name}."),
-            (comma & ~point).sum().alias(f"{name},"),
-            pl.when(either).then(pl.col(ROW)).min().alias(f"{name}?"),
-        ]
 
-    found = (
-        frame.select(x for name in texts for x in counts(name))
-        .collect(engine="streaming")
-        .row(0, named=True)
-    )
-    used = [mark for mark in ".," if any(found[name + mark] for name in texts)]
-    marks = {}
-    for name in texts:
-        own = [mark for mark in ".," if found[name + mark]]
-        choices = own or used
-        if name not in unusual and (own or found[f"{name}?"] is None or "," not in used):
-            continue
-        if len(own) == 2:  # Files were joined, or a few cells were typed in.
-            marks[name] = max(own, key=lambda mark: found[name + mark])
-        elif len(choices) == 1 or found[f"{name}?"] is None:
-            marks[name] = [*choices, "."][0]
-        else:
-            row = found[f"{name}?"]
-            cell = frame.filter(pl.col(ROW) == row).select(name).collect().item()
-            raise UsageError(
-                f"in row {row}, {cell!r} may have a decimal mark or one between thousands; "
-                "set Log.decimal to ',' or '.'"
-            )
-    return marks
+def _spelled_out(cells: pl.Series, usual: str, is_stated: bool) -> pl.Series:
+    text = cells.str.to_lowercase().replace(STATES).str.replace("\u2212", "-")
+    text = text.str.replace_all("['\u2019 \u00a0\u202f](\\d{3})", "${1}")
+    text, unit = text.str.extract_groups(WITH_UNIT).struct.unnest()
+    # A cell with another unit than its column's is no reading, or would be one on another scale.
+    unit = unit.fill_null("")
+    text = text.set(unit != (unit.filter(text.is_not_null()).mode().min() or ""), None)
+    hundreds = _has_hundreds(text, text.cast(pl.Float64, strict=False))
+    for mark, other in ".,", ",.":
+        either = text.str.contains(_either(mark)).fill_null(False)
+        grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d*)?$")
+        decimal = text.str.contains(mark, literal=True) & ~grouped
+        thousands = (hundreds or (grouped & ~either).any()) and not decimal.any()
+        if is_stated:
+            thousands = mark != usual
+        elif either.any() and thousands == (mark == usual):
+            if either.sum() > len(text) / 100:
+                raise UsageError(
+                    f"{cells.filter(either)[0]!r} may have a decimal mark or one between "
+                    "thousands; set Log.decimal to ',' or '.'"
+                )
+            text = text.set(either, None)
+        plain = text.str.replace_all(mark, "", literal=True)
+        text = plain.zip_with((grouped & (~either | thousands)).fill_null(False), text)
+    return text.str.replace(",", ".").cast(pl.Float64, strict=False)

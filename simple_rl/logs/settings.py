@@ -3,9 +3,25 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import StrictFloat
+from pydantic import NonNegativeInt, Strict, StrictFloat
+
+from simple_rl.config.types import Positive
+
+if TYPE_CHECKING:
+    Name = str
+else:  # A whole number names a column by its position, from 0, and becomes a `Position`.
+    Name = str | Annotated[NonNegativeInt, Strict()]
+Range = tuple[float, float]
+NAMING = (
+    *("time", "actions", "measured", "given", "track", "reward", "order", "episode"),
+    *("tag", "value", "valid", "where"),
+)
+
+
+class Position(str):
+    """The name of a column that was given by its position."""
 
 
 @dataclass(frozen=True)
@@ -13,38 +29,52 @@ class Log:
     """A row holds what was measured at its time, and the action applied until the next row."""
 
     files: tuple[str, ...] | str = ()
-    time: str | tuple[str, str] | None = None  # A column, or one of dates and one of times.
-    actions: dict[str, tuple[float, float] | None] | tuple[str, ...] = ()  # With bounds, or not.
-    measured: tuple[str, ...] = ()
-    given: tuple[str, ...] = ()
-    track: dict[str, str | StrictFloat] = field(default_factory=dict)  # A column or a number.
-    reward: str | None = None
-    order: tuple[str, ...] = ()  # Of the columns in an env's observation, if that has no names.
-    episode: str | None = None
+    time: Name | tuple[Name, Name] | None = None  # A column, or one of dates and one of times.
+    period: Positive | None = None
+    actions: dict[Name, Range | None] | tuple[Name, ...] = ()  # With bounds, or not.
+    measured: tuple[Name, ...] = ()
+    given: tuple[Name, ...] = ()
+    track: dict[Name, Name | StrictFloat] = field(default_factory=dict)  # A column or a number.
+    reward: Name | None = None
+    order: tuple[Name, ...] = ()  # Of the columns in an env's observation, if that has no names.
+    episode: Name | None = None
+    valid: dict[Name, Range] = field(default_factory=dict)
+    where: dict[Name, str | StrictFloat] = field(default_factory=dict)
+    tag: Name | None = None  # Of a long table, with `value`.
+    value: Name | None = None
     sheet: str | None = None  # Of a workbook. By default, the one that has the columns.
     day_first: bool | None = None
     decimal: Literal[".", ","] | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.files, str):
             object.__setattr__(self, "files", (self.files,))
-        for name, bounds in self.bounds.items():
+        # A whole number is a setpoint's position only if the reading is named so too.
+        targets = {
+            x: _named(y) if isinstance(x, int) or isinstance(y, str) else float(y)
+            for x, y in self.track.items()
+        }
+        object.__setattr__(self, "track", targets)
+        for name in NAMING:
+            object.__setattr__(self, name, _named(getattr(self, name)))
+        for name, bounds in [*self.bounds.items(), *self.valid.items()]:
             if bounds and not bounds[0] < bounds[1]:
                 raise ValueError(f"the bounds of {name!r} must be (low, high), not {bounds}")
         if strangers := [name for name in self.track if name not in self.measured]:
             raise ValueError(f"track names {strangers[0]!r}, which is not in Log.measured")
+        if strangers := [name for name in self.valid if name not in self.numbers]:
+            raise ValueError(f"valid names {strangers[0]!r}, which is not among the log's columns")
         if self.track and self.reward:
             raise ValueError("give track or reward, not both")
-        if twice := [
-            x for x, count in Counter([*self.observed, *self.actions]).items() if count > 1
-        ]:
-            raise ValueError(f"{twice[0]!r} must be just one of an action, measured and given")
+        roles = Counter([*self.observed, *self.actions, *self.where])
+        if twice := [name for name, count in roles.items() if count > 1]:
+            raise ValueError(f"{twice[0]!r} must be in just one of actions, measured, given, where")
         if self.files and not (self.actions and self.measured):
             raise ValueError("a log needs Log.actions and Log.measured, each a list of its columns")
 
     @property
-    def bounds(self) -> dict[str, tuple[float, float] | None]:
+    def bounds(self) -> dict[str, Range | None]:
         """Of each action, or None where they are to be the data's."""
         return self.actions if isinstance(self.actions, dict) else dict.fromkeys(self.actions)
 
@@ -70,13 +100,26 @@ class Log:
         return list(dict.fromkeys([*self.observed, *self.actions, *rewards]))
 
     @property
+    def channels(self) -> list[str]:
+        """Every column that may be a tag of a long table, or have a file to itself."""
+        return [*self.numbers, *self.where]
+
+    @property
     def times(self) -> list[str]:
         return [self.time] if isinstance(self.time, str) else list(self.time or ())
 
     @property
     def columns(self) -> list[str]:
-        episodes = [self.episode] if self.episode else []
-        return list(dict.fromkeys([*self.numbers, *self.times, *episodes]))
+        others = (x for x in (self.episode, self.tag, self.value) if x is not None)
+        return list(dict.fromkeys([*self.channels, *self.times, *others]))
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_named(name): each for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(map(_named, value))
+    return Position(value) if isinstance(value, int) else value
 
 
 def matching(name: str) -> list[Path]:

@@ -1,89 +1,128 @@
-"""Finds the wanted columns in a file: text with any usual separator, a workbook, or Parquet."""
+"""A file as rows of cells, a chunk at a time: delimited text, a workbook, or Parquet."""
 
 import csv
-import difflib
+import gzip
 import io
 import re
-import unicodedata
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
+import charset_normalizer
 import fastexcel
 import polars as pl
 
 from simple_rl.core.errors import UsageError, suggestion
+from simple_rl.logs import headers
 from simple_rl.logs.settings import Log
 
-MAX_BYTES = 2_000_000_000  # Of all files together, and of a workbook once it is unzipped.
+MAX_BYTES = 2_000_000_000  # Of all files together, and of each once it is unzipped.
 MAX_CELLS = 200_000_000  # Rows times the columns that are used.
-HEADER_LINES, HEADER_BYTES = 200, 1_000_000  # The header lies within both.
-SEPARATORS = ",;\t|"
+HEAD_ROWS, HEAD_BYTES = 200, 1_000_000
+CHUNK_ROWS, CHUNK_BYTES = 200_000, 16_000_000
+SEPARATORS = "\t;|, "
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
-ROW, SPILLED = "row", "spilled"
+ROW, NUMBER = "row", " as a number"
 
 
-class Cells(NamedTuple):
-    """`ROW` is each row's number as its owner counts. `SPILLED` marks one with too many cells."""
+class Table(NamedTuple):
+    """A chunk has `ROW`, as the file's owner counts, and the cells as text, in columns "0", "1"...
 
-    frame: pl.LazyFrame
-    columns: dict[str, str]  # The frame's name for each wanted one.
+    Where the file itself has numbers, they are also in "0" + `NUMBER`, and so on.
+    """
+
+    head: list[list[str]]
+    chunks: Callable[[int], Iterator[pl.LazyFrame]]  # Of at least so many columns.
+    count_rows: Callable[[int], int]  # It may stop once past so many.
+    separator: str = ""
 
 
-def read(path: Path, log: Log) -> Cells:
+def read(path: Path, log: Log) -> Table:
     suffix = path.suffix.lower()
-    try:
-        if suffix in PARQUET:
-            return _parquet(path, log)
-        return _workbook(path, log) if suffix in WORKBOOKS else _text(path, log)
-    except UnicodeError as error:
-        raise UsageError(
-            f"it is not {log.encoding} text. Save it as UTF-8, or set Log.encoding, such as to "
-            "'cp1252' for Windows or to 'utf-16' for Excel's Unicode text"
-        ) from error
-    except LookupError as error:
-        raise UsageError(f"Log.encoding is wrong: {error}") from error
-    except (fastexcel.FastExcelError, zipfile.BadZipFile, csv.Error) as error:
-        raise UsageError(f"it cannot be read: {error}".splitlines()[0]) from error
+    if suffix in PARQUET:
+        return _parquet(path)
+    return _workbook(path, log) if suffix in WORKBOOKS else _text(path, log)
 
 
 def check_bytes(size: int) -> None:
     if size > MAX_BYTES:
-        raise UsageError(f"the log has {size:,} bytes; the limit is {MAX_BYTES:,}")
+        raise UsageError(f"the log has over {size - 1:,} bytes; the limit is {MAX_BYTES:,}")
 
 
-def _check_cells(rows: int, log: Log) -> None:
-    if rows * len(log.columns) > MAX_CELLS:
-        size = f"{rows:,} rows of {len(log.columns)} columns"
-        raise UsageError(f"the log has {size}; the limit is {MAX_CELLS:,} cells")
+def _text(path: Path, log: Log) -> Table:
+    opened: Callable[..., IO[Any]] = gzip.open if path.suffix.lower() == ".gz" else open
+    with opened(path, "rb") as file:
+        start = file.read(HEAD_BYTES)
+    encoding = log.encoding or _encoding(start)
+    text = start.decode(encoding, "replace").removeprefix("\ufeff")
+    lines = re.split("\r\n?|\n", text, maxsplit=HEAD_ROWS)[:HEAD_ROWS]
+
+    def head(separator: str) -> list[list[str]]:
+        tidy = (" ".join(x.split()) if separator == " " else x for x in lines)
+        return [next(csv.reader([x], delimiter=separator, skipinitialspace=True), []) for x in tidy]
+
+    def fit(separator: str) -> tuple[int, bool]:
+        rows = [row for row in head(separator) if row]
+        return headers.best_row(rows, log).score, sum(len(x) > 1 for x in rows) > len(rows) / 2
+
+    separator = max(SEPARATORS, key=fit)
+
+    def chunks(width: int) -> Iterator[pl.LazyFrame]:
+        row = 1
+        with opened(path, "rt", encoding=encoding, errors="replace") as file:
+            while chunk := file.read(CHUNK_BYTES) + file.readline():
+                chunk = _well_formed(chunk.removeprefix("\ufeff"), separator)
+                yield pl.scan_csv(
+                    chunk.encode(),
+                    has_header=False,
+                    separator=separator,
+                    schema={str(place): pl.String for place in range(width)},
+                    truncate_ragged_lines=True,
+                    missing_columns="insert",
+                    extra_columns="ignore",
+                ).with_row_index(ROW, row)
+                row += chunk.count("\n")
+
+    def count_rows(most: int) -> int:
+        rows = 0
+        with opened(path, "rb") as file:
+            while rows <= most and (chunk := file.read(CHUNK_BYTES)):
+                check_bytes(file.tell())
+                rows += chunk.count(b"\n") or chunk.count(b"\r")
+        return rows
+
+    return Table(head(separator), chunks, count_rows, separator)
 
 
-def _text(path: Path, log: Log) -> Cells:
-    text = path.read_text(encoding=log.encoding).removeprefix("\ufeff")
-    lines = text[:HEADER_BYTES].split("\n")[:HEADER_LINES]
-    _check_cells(text.count("\n"), log)
-    choices = [(line, mark) for line in range(len(lines)) for mark in SEPARATORS]
-    rows = [
-        next(csv.reader([lines[n]], delimiter=x, skipinitialspace=True), []) for n, x in choices
-    ]
-    best, places = _header(rows, log.columns)
-    (line, separator), width = choices[best], len(rows[best])
-    body = io.BytesIO(text[sum(len(each) + 1 for each in lines[: line + 1]) :].encode() or b"\n")
-    frame = pl.scan_csv(
-        body,
-        has_header=False,
-        separator=separator,
-        schema={str(place): pl.String for place in range(width + 1)},
-        truncate_ragged_lines=True,
-        missing_columns="insert",
-        extra_columns="ignore",
-    )
-    spilled = pl.col(str(width)).str.strip_chars().fill_null("") != ""
-    return _chosen(frame, places, line + 2, spilled)
+def _encoding(start: bytes) -> str:
+    end = max(start.rfind(b"\n"), 0)
+    lines = start[: end + end % 2]  # No character is cut in two.
+    best = charset_normalizer.from_bytes(lines, threshold=1, cp_isolation=ENCODINGS).best()
+    return best.encoding if best else "utf-8"
 
 
-def _workbook(path: Path, log: Log) -> Cells:
+def _well_formed(chunk: str, separator: str) -> str:
+    """A line for each row, whatever its quotes: a stray one spoils no other row."""
+    if separator == " ":
+        chunk = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", chunk))
+    if '"' not in chunk:
+        return chunk
+    edge = f"[{separator}]"
+    cell = f'("([^"]|"")*"|[^"{separator}]*)'
+    lines = pl.Series([chunk]).str.split("\n")[0]
+    if lines.str.contains(f"^{cell}({edge}{cell})*$").all():
+        return chunk
+    note = rf'(?m)(?:^|(?<={edge}))"[^"\n]*(\n[^"\n]*){{1,9}}"(?={edge}|$)'
+    chunk = re.sub(note, lambda x: x[0].replace("\n", " "), chunk)
+    writer = csv.writer(tidy := io.StringIO(), delimiter=separator, lineterminator="\n")
+    for line in chunk.splitlines():
+        writer.writerows(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return tidy.getvalue()
+
+
+def _workbook(path: Path, log: Log) -> Table:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             check_bytes(sum(entry.file_size for entry in archive.infolist()))
@@ -91,92 +130,47 @@ def _workbook(path: Path, log: Log) -> Cells:
     if log.sheet and log.sheet not in book.sheet_names:
         hint = suggestion(log.sheet, book.sheet_names)
         raise UsageError(f"it has no sheet {log.sheet!r}, but {book.sheet_names}{hint}")
-    found, refusals = {}, []
-    for name in [log.sheet] if log.sheet else book.sheet_names:
-        sheet = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string").to_polars()
-        rows = [[cell or "" for cell in row] for row in sheet.head(HEADER_LINES).rows()]
-        try:
-            found[name] = sheet, *_header(rows, log.columns)
-        except Missing as error:
-            refusals.append(error)
-    if len(found) > 1:
-        raise UsageError(f"the sheets {list(found)} all have the columns; choose with Log.sheet")
-    if not found:
-        raise min(refusals, key=lambda each: each.count)
-    [(sheet, line, places)] = found.values()
-    _check_cells(len(sheet), log)
-    return _chosen(sheet.lazy().slice(line + 1), places, line + 2, pl.lit(False))
+
+    def load(name: str, kind: Any = "string", rows: int | None = None) -> pl.DataFrame:
+        sheet = book.load_sheet(name, header_row=None, skip_rows=0, n_rows=rows, dtypes=kind)
+        return sheet.to_polars()
+
+    names = [log.sheet] if log.sheet else book.sheet_names
+    heads = {name: _head(load(name, rows=HEAD_ROWS)) for name in names}
+    fits = {name: (headers.best_row(x, log).score, bool(x)) for name, x in heads.items()}
+    best, *others = [name for name in names if fits[name] == max(fits.values())]
+    if others and heads[best]:
+        raise UsageError(f"the sheets {[best, *others]} fit alike; choose with Log.sheet")
+    return _in_memory(heads[best], load(best).lazy(), load(best, "float").lazy(), first_row=1)
 
 
-def _parquet(path: Path, log: Log) -> Cells:
-    frame = pl.scan_parquet(path, glob=False)
-    _check_cells(frame.select(pl.len()).collect().item(), log)
-    _, places = _header([frame.collect_schema().names()], log.columns)
-    return _chosen(frame, places, 1, pl.lit(False))
+def _parquet(path: Path) -> Table:
+    durations = pl.selectors.duration().dt.total_microseconds() / 1e6
+    frame = pl.scan_parquet(path, glob=False).select(~pl.selectors.nested())
+    frame = frame.with_columns(durations)
+    texts = frame.cast(pl.String)
+    others = [x for x, kind in frame.collect_schema().items() if not kind.is_numeric()]
+    numbers = frame.with_columns(**dict.fromkeys(others))
+    head = [frame.collect_schema().names(), *_head(texts.head(HEAD_ROWS).collect())]
+    return _in_memory(head, texts, numbers.cast(pl.Float64), first_row=2)
 
 
-def _chosen(frame: pl.LazyFrame, places: dict[str, int], first: int, spilled: pl.Expr) -> Cells:
-    """Our own names for the columns, since Polars would read some of the user's as patterns."""
-    columns = {name: f"column {number}" for number, name in enumerate(places)}
-    wanted = [pl.nth(place).alias(columns[name]) for name, place in places.items()]
-    return Cells(frame.select(*wanted, spilled.alias(SPILLED)).with_row_index(ROW, first), columns)
+def _head(texts: pl.DataFrame) -> list[list[str]]:
+    return [[cell or "" for cell in row] for row in texts.rows()]
 
 
-class Missing(UsageError):
-    count = 0  # Of the columns that were not found.
+def _in_memory(
+    head: list[list[str]], texts: pl.LazyFrame, numbers: pl.LazyFrame, first_row: int
+) -> Table:
+    def chunks(width: int) -> Iterator[pl.LazyFrame]:
+        names = texts.collect_schema().names()
+        parts = [
+            frame.rename({name: f"{place}{end}" for place, name in enumerate(names)})
+            for frame, end in ((texts, ""), (numbers, NUMBER))
+        ]
+        empty = (pl.lit(None, pl.String).alias(str(x)) for x in range(len(names), width))
+        both = pl.concat(parts, how="horizontal").with_columns(empty).with_row_index(ROW, first_row)
+        return (both.slice(first, CHUNK_ROWS) for first in range(0, rows, CHUNK_ROWS))
 
-
-def _header(rows: Sequence[Sequence[str]], wanted: list[str]) -> tuple[int, dict[str, int]]:
-    """The first of the rows that has the most wanted names, and the place of each in it."""
-    indexes = [_index(row) for row in rows]
-
-    def worth(number: int) -> tuple[int, int]:
-        found = sum(any(key in indexes[number] for key in _keys(name)) for name in wanted)
-        return found, sum(bool(re.search(r"[^\W\deE]", cell)) for cell in rows[number])
-
-    if not any(any(row) for row in rows):
-        raise Missing("it is empty")
-    best = max(range(len(rows)), key=worth)
-    places: dict[str, int] = {}
-    for name in wanted:
-        found = next((indexes[best][key] for key in _keys(name) if key in indexes[best]), [])
-        if len(found) > 1:
-            both = " and ".join(f"{rows[best][n]!r} (column {n + 1})" for n in found[:2])
-            raise UsageError(f"{name!r} could be {both}; name one in full, or rename one")
-        places |= {name: found[0]} if found else {}
-    if absent := [name for name in wanted if name not in places]:
-        names = [cell.strip() for cell in rows[best] if cell.strip()]
-        nearest = difflib.get_close_matches(absent[0], names[:10_000], n=3, cutoff=0)
-        error = Missing(
-            f"it has no column {absent[0]!r}; the nearest are {repr(nearest)[1:-1]:.300}"
-        )
-        error.count = len(absent)
-        raise error
-    if len({*places.values()}) < len(places):
-        twice = [x for x in places if [*places.values()].count(places[x]) > 1]
-        raise UsageError(
-            f"{twice[0]!r} and {twice[1]!r} both match the column {rows[best][places[twice[0]]]!r}"
-        )
-    return best, places
-
-
-def _index(row: Sequence[str]) -> dict[tuple[int, str], list[int]]:
-    index: dict[tuple[int, str], list[int]] = {}
-    for place, cell in enumerate(row):
-        exact, loose, bare = _spellings(cell)
-        for key in [(0, exact), (1, loose), (2, bare), *[(3, loose)] * (loose == bare)]:
-            index.setdefault(key, []).append(place)
-    return index
-
-
-def _keys(name: str) -> Iterator[tuple[int, str]]:
-    """From the strictest match down. A unit may be absent on either side, but never differ."""
-    exact, loose, bare = _spellings(name)
-    yield from [(0, exact), (1, loose), (2, loose), (3, bare)]
-
-
-def _spellings(name: str) -> tuple[str, str, str]:
-    """As it stands; whatever its case and spacing; and without a unit in brackets too."""
-    plain = unicodedata.normalize("NFKC", name[:500]).casefold().strip().lstrip("#")
-    loose = "".join(re.split(r"[\s_]+", plain))
-    return name.strip(), loose, re.sub(r"(\([^()]*\)|\[[^][]*\])$", "", loose)
+    rows = texts.select(pl.len()).collect().item()
+    return Table(head, chunks, lambda _: rows)

@@ -1,6 +1,6 @@
 """Tells a failed sensor from a real upset, in a deployed policy: in Python, C and ONNX alike."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -51,7 +51,10 @@ class DataRange(NamedTuple):
 
 
 class RangeCheck:
-    def __init__(self, layout: Layout, data: DataRange, from_log: bool) -> None:
+    def __init__(
+        self, layout: Layout, data: DataRange, from_log: bool, valid: Iterable[Sequence[Any]] = ()
+    ) -> None:
+        """`valid` has the dimension and the two ends of each sensor whose range is stated."""
         readings = layout.readings[: layout.reals]  # A setpoint may go where its reading has been.
         low = np.minimum(data.low, data.low[readings])
         high = np.maximum(data.high, data.high[readings])
@@ -64,6 +67,8 @@ class RangeCheck:
         margin = np.maximum(SPANS * (high - low), MAGNITUDES * np.maximum(-low, high))
         margin = np.where(varied, margin, np.inf)
         self.low, self.high = np.clip([low - margin, high + margin], -LARGEST, LARGEST).astype("f")
+        for dimension, least, most in valid:
+            self.low[dimension], self.high[dimension] = least, most
         self._no_data_is_a_fault = low > NO_DATA
 
     def __call__(self, reals: Float[Any, " reals"]) -> Bool[Any, " reals"]:

@@ -65,6 +65,7 @@ def policy_bytes(
         "env": vars(portable(env)),
         "log": bool(log and not log["with_env"]),
         "range": np.nan_to_num(np.array(data_range, np.float32)).tolist(),  # JSON lacks infinity.
+        "valid": log["valid"] if log else [],
         "period": Period(env.period, "seconds") if env.period else Period.of_log(log),
         "verdict": None,
     }
@@ -103,7 +104,7 @@ class LoadedPolicy:
         self.period = notes["period"] and Period(*notes["period"])
         self._from_log, layout = notes["log"], self.codecs.observation.layout
         data = DataRange(*np.broadcast_to(np.array(notes["range"], float), (2, layout.reals)))
-        self.range_check = RangeCheck(layout, data, self._from_log)
+        self.range_check = RangeCheck(layout, data, self._from_log, notes["valid"])
         self._filter = self.codecs.action.filter()
         self._latest: NDArray[np.float64] | None = None
         self.reset()

@@ -1,16 +1,13 @@
 """`simulate`: the model runs free on a log's actions, beside what the log measured."""
 
-import csv
 import dataclasses
-import io
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from simple_rl.analysis.trained_model import TrainedModel
 from simple_rl.config import parsing
@@ -20,21 +17,23 @@ from simple_rl.data.batches import History
 from simple_rl.data.replay import filled
 from simple_rl.logs import reading
 from simple_rl.logs.columns import Columns
-from simple_rl.logs.settings import Log
+from simple_rl.logs.grid import Record
 from simple_rl.models.model import BAND
-from simple_rl.report import plots
-from simple_rl.storage import files
+from simple_rl.report import log_output
 from simple_rl.storage.archive import Arrays
 from simple_rl.trainer import devices
 
 STEPS_AT_ONCE = 200_000  # Of several sequences, which bounds the memory.
-READING = ("time", "episode", "sheet", "day_first", "decimal", "encoding")  # These may differ.
+# These settings of `Log` may differ from the run's.
+READING = (
+    *("time", "period", "episode", "where", "tag", "value"),
+    *("sheet", "day_first", "decimal", "encoding"),
+)
 
 
 class Simulated(NamedTuple):
-    """For each row of a file. A row that was read whole, or left out, has NaN."""
+    """For each step of a log. One that was read whole has NaN."""
 
-    record: reading.Record
     mean: Arrays
     margin: Arrays  # From the mean to either edge of the band.
 
@@ -48,9 +47,7 @@ def simulate(
     bindings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Gives `rmse`, `coverage` and the number of `rows` that they are of, each by measured name."""
-    format = output and files.check_output(output, (".csv", ".png", ".svg", ".pdf"))
-    if output and output.exists() and any(output.samefile(x) for x in log if x.exists()):
-        raise UsageError(f"--output would overwrite the log {output}")
+    log_output.check(output, log)
     world = TrainedModel(run)
     if not world.log:
         raise UsageError(f"{run} was not trained on a log; ask its model with simple_rl.load_model")
@@ -59,25 +56,23 @@ def simulate(
             raise UsageError(f"{key} cannot change here; Log.{', Log.'.join(READING)} can")
     settings = overridden(world.settings.log, bindings)
     settings = dataclasses.replace(settings, files=tuple(map(str, log)), reward=None)
-    results = []
-    for record in reading.read(settings, asking=True):
-        if record.dated == world.log["dated"]:
-            reading.check_period(record, world.log["period"], "those that it was trained on")
-        results.append(_simulated(world, record, warm_up))
-    if not any(np.isfinite(x).any() for each in results for x in each.mean.values()):
+    record = reading.read(settings, asking=True)
+    logging.getLogger(__name__).info("%s", "\n  ".join(record.notes))
+    if record.dated == world.log["dated"]:
+        record.check_period(world.log["period"], "those that it was trained on")
+    found = _simulated(world, record, warm_up)
+    if not any(np.isfinite(x).any() for x in found.mean.values()):
         raise UsageError(
             f"no sequence of the log has readings in its first {warm_up} rows and more rows after "
             "them; add rows, or change --warm-up"
         )
-    if output and format == "csv":
-        files.write_atomically(output, _table(results, settings))
-    elif output and format:
-        with plots.style():
-            files.write_atomically(output, plots.rendered(_figure(results, settings), format))
-    return _scores(results, settings)
+    if output:
+        times = [(" ".join(settings.times), record.times)] if settings.times else []
+        log_output.write(output, record, settings, [*times, *_columns(record, found)], *found)
+    return _scores(record, found)
 
 
-def _simulated(world: TrainedModel, record: reading.Record, warm_up: int) -> Simulated:
+def _simulated(world: TrainedModel, record: Record, warm_up: int) -> Simulated:
     log, seeing = world.settings.log, world.codecs.observation
     columns = Columns.of(log, world.codecs)
     seen, actions = (codec.encode(columns.arrays(record.values, codec)) for codec in world.codecs)
@@ -105,17 +100,14 @@ def _simulated(world: TrainedModel, record: reading.Record, warm_up: int) -> Sim
                 )
     places = {name: columns.observations.index(name) for name in log.measured}
     return Simulated(
-        record, *({name: x[:, at] for name, at in places.items()} for x in (mean, BAND * deviation))
+        *({name: x[:, at] for name, at in places.items()} for x in (mean, BAND * deviation))
     )
 
 
-def _scores(results: list[Simulated], log: Log) -> dict[str, Any]:
+def _scores(record: Record, found: Simulated) -> dict[str, Any]:
     scores: dict[str, dict[str, Any]] = {"rmse": {}, "coverage": {}, "rows": {}}
-    for name in log.measured:
-        errors = np.concatenate(
-            [x.record.values[name] - x.mean[name] for x in results], dtype=float
-        )
-        margins = np.concatenate([x.margin[name] for x in results])
+    for name, margins in found.margin.items():
+        errors = (record.values[name] - found.mean[name]).astype(float)
         known = np.isfinite(errors)
         scores["rows"][name] = count = int(known.sum())
         scores["rmse"][name] = float(np.sqrt(np.mean(errors[known] ** 2))) if count else None
@@ -125,54 +117,11 @@ def _scores(results: list[Simulated], log: Log) -> dict[str, Any]:
     return scores
 
 
-def _table(results: list[Simulated], log: Log) -> bytes:
-    """A row that was read whole shows its reading, with no width to its band."""
-    content, names = io.StringIO(), [" ".join(log.times)] * bool(log.time)
-    names += [name + end for name in log.measured for end in ("", " low", " high")]
-    writer = csv.writer(content, lineterminator="\n")
-    # A spreadsheet would take these for formulas.
-    writer.writerow("'" * name.lstrip().startswith(tuple("=+-@")) + name for name in names)
-    for record, means, margins in results:
-        columns = [_times(record).astype(str)] * bool(log.time)
-        for name in log.measured:
-            mean = np.where(np.isnan(means[name]), record.values[name], means[name])
-            edges = (mean + side * np.nan_to_num(margins[name]) for side in (0, -1, 1))
-            columns += [np.where(np.isnan(x), "", x.astype(str)) for x in edges]
-        writer.writerows(zip(*columns, strict=True))
-    return content.getvalue().encode()
-
-
-def _times(record: reading.Record) -> NDArray[Any]:
-    if record.times is None:
-        return record.rows
-    # Times of day are kept as seconds since the first midnight.
-    if not record.dated or record.times.max() < 1e7:
-        return record.times
-    whole = (record.times % 1 == 0).all()
-    return (
-        (record.times * 1000)
-        .round()
-        .astype("datetime64[ms]")
-        .astype("datetime64[s]" if whole else "datetime64[ms]")
-    )
-
-
-def _figure(results: list[Simulated], log: Log) -> Figure:
-    names = [*log.measured, *log.actions, *log.known][: plots.MAX_PANELS]
-    heights = [2.2 if name in log.measured else 1.0 for name in names]
-    figure = Figure(figsize=(11, 0.7 + sum(heights)))
-    axes = figure.subplots(len(names), sharex=True, height_ratios=heights)
-    for record, means, margins in results:
-        # A NaN before each sequence breaks the lines there.
-        breaks = np.flatnonzero(record.begins)
-        places = np.insert(record.order, breaks, record.order[breaks])
-        hidden = np.insert(np.zeros(len(record.order)), breaks, np.nan)
-        x = _times(record)[places]
-        for axis, name in zip(axes, names, strict=True):
-            simulated = [each[name][places] + hidden for each in (means, margins) if name in each]
-            plots.free_run(axis, x, record.values[name][places] + hidden, *simulated)
-            axis.set_ylabel(name)
-    axes[-1].set_xlabel(" ".join(log.times) or "row")
-    handles, labels = axes[0].get_legend_handles_labels()
-    figure.legend(handles[:3], labels[:3], loc="outside upper center", ncols=3)
-    return figure
+def _columns(record: Record, found: Simulated) -> list[tuple[str, Any]]:
+    """A step that was read whole shows its reading, with no width to its band."""
+    columns = []
+    for name, mean in found.mean.items():
+        mean, margin = np.where(np.isnan(mean), record.values[name], mean), found.margin[name]
+        for end, side in ("", 0), (" low", -1), (" high", 1):
+            columns.append((name + end, mean + side * np.nan_to_num(margin)))
+    return columns

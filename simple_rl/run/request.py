@@ -12,6 +12,7 @@ from simple_rl.core.errors import UsageError
 from simple_rl.envs import making
 from simple_rl.envs.making import Factory
 from simple_rl.envs.pool import PoolCache
+from simple_rl.logs.settings import Log
 from simple_rl.run import baseline, budget, conflicts, presets
 from simple_rl.run.settings import Resolved, import_folders, resolve, stored_config
 from simple_rl.storage import files
@@ -61,6 +62,15 @@ def requested(
     if not directory.begun:
         conflicts.check_in_use(resolved.settings, config)
     return resolved, directory
+
+
+def log_settings(sources: Sequence[Source], bindings: Sequence[str], log: Sequence[Source]) -> Log:
+    """As `train` would have them."""
+    config = _read(sources, [*bindings, *_options(None, bindings, None, None, log)])
+    found = resolve(config, import_folders([])).settings.log
+    if not found.files:
+        raise UsageError("no log is named: give --log, or set Log.files")
+    return found
 
 
 def _options(

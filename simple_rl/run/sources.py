@@ -87,9 +87,11 @@ def gather(
     initial: list[EpisodeBatch] = []
     if table:
         columns = Columns.of(settings.log, codecs)
-        initial = [columns.episodes(batch, codecs) for batch in table.batches]
+        initial = [columns.episodes(table.batch, codecs)]
         initial = list(map(rules.rewarded, initial)) if rules and rules.knows_reward else initial
-        facts = table.facts | columns._asdict() | {"with_env": bool(envs)}
+        ranges, names = settings.log.valid, enumerate(columns.observations)
+        valid = [(dimension, *ranges[name]) for dimension, name in names if name in ranges]
+        facts = table.facts | columns._asdict() | {"with_env": bool(envs), "valid": valid}
     if settings.initial_episodes and not imported:
         initial += read_episodes(settings.initial_episodes, codecs)
         source = RunDirectory(settings.initial_episodes)
@@ -112,12 +114,12 @@ def _check_policy(policy: LoadedPolicy, codecs: Codecs, settings: SimPLe) -> Non
 def _read_log(settings: SimPLe) -> "sequences.LogTable":
     from simple_rl.logs import reading  # Polars is slow to import.
 
-    records = reading.read(settings.log)
+    record = reading.read(settings.log)
+    log.info("%s", "\n  ".join(record.notes))
     if settings.initial_model:
         earlier = Manifest.read(RunDirectory.existing(settings.initial_model)).log or {}
-        for record in records:
-            reading.check_period(record, earlier.get("period"), "those of SimPLe.initial_model")
-    return sequences.LogTable.of(records, settings.log)
+        record.check_period(earlier.get("period"), "those of SimPLe.initial_model")
+    return sequences.LogTable.of(record, settings.log)
 
 
 def _stored_spaces(settings: SimPLe, directory: RunDirectory) -> Spaces:

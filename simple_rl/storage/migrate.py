@@ -56,6 +56,8 @@ def config(text: str, version: int) -> str:
     """Of a run's `config.gin`, or of the copy in its `run.json`."""
     if version < 3:  # This default would not keep within the budget of real steps.
         text = re.sub(r"(?m)^Eval\.episodes = 10$", "Eval.episodes = None", text)
+    if version < 4:  # This default is now recognised with the others.
+        text = re.sub(r"(?m)^Log\.encoding = 'utf-8'$", "Log.encoding = None", text)
     for old, new in SETTINGS.items() if version < 4 else ():
         line = rf"\1{old.partition('.')[0]}.{new}\2" if new else ""
         text = re.sub(rf"(?m)^([\w/]*/|){re.escape(old)}( *=.*)$", line, text)
@@ -69,7 +71,7 @@ def manifest(record: Record, version: int) -> Record:
     if version < 4 and record.get("log"):
         parts = {role: record["spaces"][role[:-1]]["parts"] for role in ("observations", "actions")}
         columns = {role: [name for name, _ in each] for role, each in parts.items()}
-        record["log"] |= columns | {"with_env": False}
+        record["log"] |= columns | {"with_env": False, "valid": []}
     return {"log": None} | record | {"config": config(record["config"], version)}
 
 
@@ -105,7 +107,8 @@ def _checkpoint(notes: Record) -> Record:
 def _policy(weights: Weights, notes: Record) -> Record:
     architecture, settings = notes["architecture"], notes["settings"]
     notes["settings"] = {SETTINGS.get(f"{architecture}.{x}", x): settings[x] for x in settings}
-    return {"log": False, "range": _range(weights), "period": None, "verdict": None} | notes
+    lacking = {"log": False, "range": _range(weights), "valid": [], "period": None, "verdict": None}
+    return lacking | notes
 
 
 def _range(weights: Weights) -> list[Any]:

@@ -104,3 +104,17 @@ def test_minari(tmp_path, monkeypatch):
     other = Codecs.of(CODECS.observation.space, spaces.Discrete(5, start=1))
     with pytest.raises(UsageError, match="recorded in the space Discrete"):
         read_episodes("mine/log-v0", other)
+
+
+def test_rows_without_next_observations(tmp_path):
+    ends = {"terminals": np.arange(7) == 1, "timeouts": np.isin(np.arange(7), (2, 4))}
+    rows = {
+        "observations/x": np.arange(7.0)[:, None],
+        "rewards": np.arange(7.0),
+        "actions": [1] * 7,
+    }
+    np.savez(tmp_path / "rows.npz", **rows, **ends)
+    [batch] = read_episodes(str(tmp_path / "rows.npz"), CODECS)
+    assert batch.arrays["observations/x"].ravel().tolist() == [0, 1, 1, 3, 4, 5, 6]
+    assert (batch.arrays["rewards"].tolist(), batch.lengths.tolist()) == ([0, 1, 3, 5], [2, 1, 1])
+    assert batch.terminated.tolist() == [True, False, False]

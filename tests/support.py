@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from simple_rl_cli.commands import program
 
 import simple_rl
 from simple_rl.data.episodes import EpisodeBatch, joined
@@ -27,7 +28,6 @@ from simple_rl.run.request import requested
 from simple_rl.run.settings import Dreams
 from simple_rl.storage import files
 from simple_rl.trainer.devices import key_at
-from simple_rl_cli.commands import program
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.gin")

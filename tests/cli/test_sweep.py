@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 from click.testing import CliRunner
-
-from simple_rl import Error, UsageError
 from simple_rl_cli import sweeping
 from simple_rl_cli.commands import program
+
+from simple_rl import Error, UsageError
 from tests.support import ROOT, TINY, cli
 
 ODD = 'a b\'s "$HOME" `id` $(id); %a'

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from simple_rl_cli.commands import program
 
 import simple_rl
 from scripts import simulated
 from simple_rl.config import parsing
 from simple_rl.run import request
 from simple_rl.run.settings import resolve
-from simple_rl_cli.commands import program
 from tests.docs.pages import PAGES, blocks
 from tests.support import ROOT, command, slow
 

@@ -87,6 +87,14 @@ class Touchy(Oven):
         return observation, reward, jumped, truncated, {}
 
 
+class Balky(Oven):
+    """Some of its starts trip, whatever is done."""
+
+    def step(self, action):
+        observation, reward, _, truncated, _ = super().step(action)
+        return observation, reward, bool(self.wanted > 5.4), truncated, {}
+
+
 class Signed(Oven):
     observation_space = spaces.Dict(oven=Oven.observation_space, cook=spaces.Text(9))
 

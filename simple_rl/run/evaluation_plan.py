@@ -86,7 +86,8 @@ class Plan:
 class PairedPlan(Plan):
     """Beside a baseline: pairs of episodes with one seed each, in the order A B, B A, A B.
 
-    That cancels what the seed decides, and any steady drift. A takeover or a trip ends it.
+    That cancels what the seed decides, and any steady drift. A takeover or a trip ends it. On a
+    simulator nothing drifts, so the baseline goes first, and a seed that trips it is passed over.
     """
 
     @property
@@ -94,7 +95,17 @@ class PairedPlan(Plan):
         settings = self.run.settings.eval
         count = EPISODES if settings.episodes is None else settings.episodes
         sides = None, settings.temperature
-        return [(side, n) for n in range(count) for side in sides[:: -1 if n % 2 else 1]]
+        drifts = not self.run.settings.env.repeatable
+        return [(side, n) for n in range(count) for side in sides[:: -1 if drifts and n % 2 else 1]]
+
+    @property
+    def to_do(self) -> list[Planned]:
+        scores, to_do = self.scores, super().to_do
+        doomed = {n for (side, n), x in scores.items() if side is None and self._tripped(x)}
+        rest = [(side, n) for side, n in to_do if n not in doomed]
+        is_scored = any(side is not None for side, _ in scores)  # The policy needs one episode.
+        can_skip = is_scored or (rest and self.steps_left() >= 2 * self.longest)
+        return rest if self.run.settings.env.repeatable and can_skip else to_do
 
     def next(self) -> tuple[list[Planned], int]:
         run, scores, left = self.run, self.scores, self.steps_left()
@@ -105,14 +116,17 @@ class PairedPlan(Plan):
         budget = left + sum(score["length"] for score in scores.values())
         cap = min(self.longest, budget // (2 * LEAST_PAIRS[bool(lengths)]))
         expected = min(max([*lengths, *(x["length"] for x in scores.values())], default=cap), cap)
-        needed = 1 if len(scores) % 2 else 2 * expected
+        begun = {number for _, number in scores}
+        needed = 1 if any(number in begun for _, number in self.to_do) else 2 * expected
         return self.to_do[: cap > 0 and left >= needed and not self._stopped], min(cap, left)
 
     @property
     def _stopped(self) -> bool:
         ours = [score for (side, _), score in self.scores.items() if side is not None]
-        routine = self.run.trials.standing(self.epoch + 1).routine_endings
-        return any(x["takeover_steps"] or (is_trip(x) and not routine) for x in ours)
+        return any(x["takeover_steps"] or self._tripped(x) for x in ours)
+
+    def _tripped(self, score: Row) -> bool:
+        return is_trip(score) and not self.run.trials.standing(self.epoch + 1).routine_endings
 
 
 def is_trip(score: Row) -> bool:

@@ -21,6 +21,9 @@ from simple_rl.envs.stepping import Behavior, Earlier, Feedback, Flagged, Policy
 from simple_rl.spaces.layouts import Layout, Layouts, vector_of
 
 WINDOW = 20  # Steps over which the reward is averaged, and for which a takeover outlasts its cause.
+# An episode's first steps are the baseline's alone, until a candidate has its full freedom. A
+# plant may trip there by itself, and that must not be held against the candidate.
+START_UP = 10
 LOOKAHEAD = 5  # Steps. A reading is near its limit if at its present speed it would pass it.
 SIGNAL_HOLD = 10  # The mean number of steps for which the test signal keeps its value.
 SIGNAL_BLOCK = 40  # It is on for so many steps at a time. The pauses show what it costs.
@@ -93,6 +96,8 @@ class _Episode:
         self._cycle = round(SIGNAL_BLOCK / supervisor.signal.duty_cycle)
         self._step = int(self._generator.integers(self._cycle))
         self._takeover_until = -1
+        starts_up = not earlier and not (self._candidate and supervisor.freedom == 1)
+        self._started_at = self._step + START_UP * starts_up
 
     def __call__(self, observation: Any, feedback: Feedback) -> Flagged:
         supervisor, self._step = self._supervisor, self._step + 1
@@ -101,15 +106,18 @@ class _Episode:
         if self._nears_limit(observation) or not self._within_envelope(observation):
             self._takeover_until = self._step + WINDOW
         upset = self._step < self._takeover_until
+        started = self._step > self._started_at
 
         action, notes = np.array(feedback.controller, float), {BASELINE: 1.0}
         if self._candidate:  # It is asked at every step, so that its memory keeps up.
             wanted = np.asarray(self._candidate(observation, Feedback(applied=previous)))
+        if self._candidate and started:
             action = action if upset else self._toward(action, wanted)
             notes = {FREEDOM: supervisor.freedom} | (notes | {TAKEOVER: 1.0} if upset else {})
         # The test signal is kept from the candidate, which in velocity form would add it up.
         self._before, self._previous = observation, self._filter(action, previous)
-        if supervisor.signal.amplitude and not upset and self._step % self._cycle < SIGNAL_BLOCK:
+        excites = started and not upset and self._step % self._cycle < SIGNAL_BLOCK
+        if supervisor.signal.amplitude and excites:
             action = self._excited(action, previous, observation)
             notes[TEST_SIGNAL] = supervisor.signal.amplitude
         return Flagged(action, notes)

@@ -17,7 +17,8 @@ FIRST_FREEDOM = 1 / 8
 # The test signal is on so seldom that it costs this share of the reward. For the same cost, a
 # rare signal tells a model more than a faint one.
 SIGNAL_COST, DUTY_CYCLES = 0.04, (1 / 12, 1 / 2)
-ROUTINE_ENDINGS = 3  # If the baseline alone has had so many terminations, they are no trips.
+# Terminations are no trips if the baseline alone has had so many, and in half of its episodes.
+ROUTINE_ENDINGS = 3
 
 
 class Outcome(NamedTuple):
@@ -28,6 +29,8 @@ class Outcome(NamedTuple):
     freedom: float  # 0 where the baseline acted alone.
     takeover_steps: int
     terminations: int  # But for those that the env calls a success.
+    trips: int  # Those of them that followed a candidate's action or the test signal.
+    episodes: int  # That ended.
     signal_cost: float | None  # The share of the reward lost while the test signal was on.
 
     @classmethod
@@ -39,12 +42,16 @@ class Outcome(NamedTuple):
             quiet = (reward - excited.reward) / (steps - excited.steps)
             cost = (quiet - excited.reward / excited.steps) / (abs(quiet) or 1)
         freedom = notes[FREEDOM].total / max(notes[FREEDOM].steps, 1)
-        ends = sum(map(_failed, segments))
-        return cls(steps, reward / max(steps, 1), freedom, notes[TAKEOVER].steps, ends, cost)
+        ends = sum(map(_failed, segments)), sum(map(_tripped, segments)), len(store.ended(epoch))
+        return cls(steps, reward / max(steps, 1), freedom, notes[TAKEOVER].steps, *ends, cost)
 
 
 def _failed(segment: Segment) -> bool:
     return segment.terminated and segment.success != 1
+
+
+def _tripped(segment: Segment) -> bool:
+    return _failed(segment) and bool(segment.continues or {FREEDOM, TEST_SIGNAL} & {*segment.notes})
 
 
 class Standing(NamedTuple):
@@ -63,12 +70,13 @@ class Standing(NamedTuple):
         routine = False
         for outcome in outcomes:
             alone += [outcome] * (not outcome.freedom)
-            routine = sum(x.terminations for x in alone) >= ROUTINE_ENDINGS
-            if outcome.terminations and not routine:
+            usual = max(ROUTINE_ENDINGS, sum(x.episodes for x in alone) / 2)
+            routine = sum(x.terminations for x in alone) >= usual
+            if outcome.trips and not routine:
                 share /= 2
             if not outcome.freedom:
                 continue
-            trips += 0 if routine else outcome.terminations
+            trips += 0 if routine else outcome.trips
             if _worse(outcome, alone):
                 freedom = max(outcome.freedom / 2, FIRST_FREEDOM)
             elif outcome.takeover_steps < outcome.steps / 2:  # Or it shows little of the candidate.
@@ -85,7 +93,7 @@ def _worse(trial: Outcome, alone: list[Outcome]) -> bool:
     spread = np.std(rewards, ddof=1) if len(rewards) > 1 else 0.0
     usual = trial.steps * sum(x.terminations for x in alone) / sum(x.steps for x in alone)
     floor = np.mean(rewards) - 2 * spread - 1e-6 * abs(rewards[0])
-    return bool(trial.reward < floor or trial.terminations > usual + 2 * np.sqrt(usual))
+    return bool(trial.reward < floor or trial.trips > usual + 2 * np.sqrt(usual))
 
 
 class Trials:
@@ -106,4 +114,4 @@ class Trials:
     def tripped_before(self, id: EpisodeId) -> bool:
         """In this very epoch. Only its own stream counts, since the others keep their own pace."""
         earlier = [x for at, x in self._store.index(id.epoch, id.stream).items() if at < id]
-        return any(map(_failed, earlier)) and not self.standing(id.epoch).routine_endings
+        return any(map(_tripped, earlier)) and not self.standing(id.epoch).routine_endings

@@ -95,6 +95,13 @@ def test_after_a_trip_the_baseline_has_the_rest_of_the_epoch(tmp_path):
     assert not any(np.any(x.flags.get("test_signal", 0)) for x in episodes[tripped + 1 :])
 
 
+def test_the_baselines_own_trips_are_not_held_against_a_candidate(tmp_path):
+    train(tmp_path, "Env.track={0: 1}", env=f"{PLANTS}:Balky")
+    tripped = [x for x in simple_rl.load_episodes(tmp_path) if x.terminated]
+    assert len(tripped) > 3
+    assert max(row.get("freedom", 0) for row in rows(tmp_path, "collect")) == 1
+
+
 def test_discrete_actions_with_a_mask(tmp_path):
     small = "Env.kwargs={}", "Cloning.steps=50", "Baseline.epochs=1", "SimPLe.n_epochs=2"
     env, baseline = f"{PLANTS}:Switched", f"{PLANTS}:thermostat"

@@ -43,14 +43,14 @@ def wanting(action, told=None):
     return lambda *_: act
 
 
-def test_a_candidate_gets_its_share_of_the_range_and_is_told_what_was_applied():
+def test_after_the_start_up_a_candidate_gets_its_share_and_is_told_what_was_applied():
     told = []
     actions, notes = driven(
-        Supervisor(layouts(), Excitation(0), wanting(-1, told), KNOWN, 0.125), [5] * 3
+        Supervisor(layouts(), Excitation(0), wanting(-1, told), KNOWN, 0.125), [5] * 13
     )
-    assert actions == pytest.approx([0.2 - 0.25] * 3)
-    assert notes == [{FREEDOM: 0.125}] * 3
-    assert told == [None, pytest.approx([-0.05]), pytest.approx([-0.05])]
+    assert actions == pytest.approx([0.2] * 10 + [0.2 - 0.25] * 3)
+    assert notes == [{BASELINE: 1}] * 10 + [{FREEDOM: 0.125}] * 3
+    assert np.ravel(told[1:]) == pytest.approx(actions[:-1])
 
 
 def test_a_candidate_is_not_told_of_the_test_signal():
@@ -86,7 +86,7 @@ def test_the_test_signal_is_small_held_and_off_half_the_time():
     actions, notes = driven(Supervisor(layouts(), Excitation(0.03)), [5] * 4000)
     on = np.array([TEST_SIGNAL in each for each in notes])
     assert all(BASELINE in each for each in notes)
-    assert (on.mean(), *np.unique(actions[~on])) == (0.5, 0.2)
+    assert (on[80:].mean(), on[:10].any(), *np.unique(actions[~on])) == (0.5, False, 0.2)
     assert np.unique(actions[on]) == pytest.approx([0.14, 0.26])
     assert 0.03 < np.mean(np.diff(actions[on]) != 0) < 0.07  # Half of the draws change nothing.
 
@@ -101,9 +101,9 @@ def test_a_discrete_test_signal_only_delays_the_baselines_own_actions():
     assert (actions[differs] == actions[differs - 1]).all()
 
 
-def after(*trials, ends=0, cost=0.0):
-    alone = [Outcome(100, reward, 0, 0, ends, cost) for reward in (0.9, 1.0, 1.1)]
-    return Standing.after([*alone, *(Outcome(100, *x, 0.0) for x in trials)], Baseline())
+def after(*trials, ends=0, episodes=1, cost=0.0):
+    alone = [Outcome(100, reward, 0, 0, ends, ends, episodes, cost) for reward in (0.9, 1.0, 1.1)]
+    return Standing.after([*alone, *(Outcome(100, *x, x[-1], 1, 0.0) for x in trials)], Baseline())
 
 
 def test_freedom_follows_the_evidence():
@@ -121,6 +121,7 @@ def test_a_trip_ends_all_trials_unless_the_baseline_has_them_as_often():
     assert (tripped.freedom, tripped.trips, tripped.proven) == (0, 1, False)
     assert after((1.0, 1 / 2, 0, 2), ends=1).freedom == 1
     assert after((1.0, 1 / 2, 0, 4), ends=1).freedom == 1 / 4
+    assert after((1.0, 1 / 2, 0, 1), ends=1, episodes=3).freedom == 0
 
 
 def test_a_dear_test_signal_gets_rare_and_a_dangerous_one_faint():
@@ -128,7 +129,7 @@ def test_a_dear_test_signal_gets_rare_and_a_dangerous_one_faint():
     assert np.array(signals) == pytest.approx(np.array([[0.03, 1 / x] for x in (2, 2, 5, 12)]))
     assert after(ends=1).signal.amplitude == 0.03 / 4  # The third termination is routine.
     assert after((1.0, 1, 0, 1)).signal.amplitude == 0
-    notes = driven(Supervisor(layouts(), signals[2]), [5] * 400)[1]
+    notes = driven(Supervisor(layouts(), signals[2]), [5] * 600)[1][200:]
     assert sum(TEST_SIGNAL in each for each in notes) == 80
 
 

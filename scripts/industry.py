@@ -23,7 +23,7 @@ PLANTS = (
     *("cstr", "four_tank", "ph_neutralization", "boiler_drum"),
     *("hvac", "distillation", "wind_turbine"),
 )
-SEEDS = 1, 2, 3  # Those from 100 on have informed the preset.
+SEEDS = 4, 5, 6  # The lower ones and those from 100 on have informed the preset.
 
 
 class Job(NamedTuple):

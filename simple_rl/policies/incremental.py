@@ -27,6 +27,9 @@ from simple_rl.spaces.layouts import Layout, Layouts
 from simple_rl.trainer.tasks import Terms
 
 MOVE = 0.3  # In the actions' standard deviations: the move for an output of 1.
+# In the same: how far from their mean the first actions may lie. No model knows an episode's start
+# well, and a kick there is what trips a plant.
+FIRST_REACH = 2.0
 HUBER = 0.05  # In the same. Cloning all but ignores larger misses, such as a test signal's steps.
 
 
@@ -89,4 +92,5 @@ class IncrementalNetwork(Policy):
             known - 1,
         )
         move, start = jnp.split(self.network(jnp.concatenate(parts, axis=-1)), 2, axis=-1)
+        start = FIRST_REACH * jnp.tanh(start / FIRST_REACH)
         return previous + self.actions.scale * jnp.where(known > 0, MOVE * move, start)

@@ -7,7 +7,7 @@ EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 
 .PHONY: run install test check test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
-	industry demonstrations verdicts streams bench bench-quick pace overheads speed
+	industry demonstrations jitter verdicts streams bench bench-quick pace overheads speed
 
 run: .venv/installed
 	$(BIN)/simple-rl train --config cartpole --set Eval.episodes=10
@@ -63,6 +63,9 @@ industry: .venv-target-gym/installed
 
 demonstrations: .venv-metaworld/installed
 	.venv-metaworld/bin/python -m scripts.demonstrations $(CASES) $(ARGUMENTS)
+
+jitter: .venv/installed
+	$(BIN)/python -m scripts.jitter
 
 verdicts: .venv/installed
 	$(BIN)/python -m scripts.verdicts

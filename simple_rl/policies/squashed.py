@@ -24,9 +24,6 @@ from simple_rl.trainer.tasks import Terms
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 1.0
 # A clone explores by this much, and stays short of the bounds, where tanh has no slope left.
 CLONED_DEVIATION, CLONED_BOUND = 0.2, 0.97
-# A group lasso on each input's weights (Yuan and Lin, 2006). With few demonstrations, a clone would
-# lean on inputs that merely happen to fit, and fail once those differ (de Haan et al., 2019).
-GROUP_LASSO = 1e-3
 
 
 @dataclass(frozen=True)
@@ -137,16 +134,13 @@ class SquashedActor(Policy):
     def cloning_loss(self, history: History, action: Float[Array, "batch action"]) -> Terms:
         """A squared error, as an action at its bound has no likelihood. It trains the encoder."""
         seen = [self.encoder(history)] if self.encoder else []
-        numbers, reals = self.numbers(history), self.layout.reals
-        inputs = jnp.concatenate([numbers, *seen], -1)
+        inputs, reals = jnp.concatenate([self.numbers(history), *seen], -1), self.layout.reals
         mean, log_deviation, logits = self._distribution(inputs, history)
         wanted = self.choice(action, history)
         miss = (jnp.tanh(mean) - wanted[:, :reals].clip(-CLONED_BOUND, CLONED_BOUND)) ** 2
         noise = 0.01 * (log_deviation - np.log(CLONED_DEVIATION)) ** 2
         nll = -layers.log_likelihood(logits, wanted[:, reals:])
-        weights = self.body.layers[0].weight[: numbers.shape[-1]]
-        lasso = GROUP_LASSO * jnp.sqrt((weights**2).sum(-1) + 1e-8).sum()
-        return {"loss": jnp.concatenate([miss + noise, nll], axis=-1).mean(-1) + lasso}
+        return {"loss": jnp.concatenate([miss + noise, nll], axis=-1).mean(-1)}
 
     def _distribution(
         self, inputs: Float[Array, "batch inputs"], history: History

@@ -148,16 +148,16 @@ def resampled(
     wanted = np.all([np.ones_like(grid.begins), *(values.pop(x) == 1 for x in log.where)], axis=0)
     goes_on = wanted & np.roll(wanted & ~grid.begins, -1)
     if gaps := int((grid.begins[1:] & (np.diff(grid.stretches) == 0)).sum()):
-        notes.append(f"a gap in the readings ends a sequence: {gaps:,} times")
-    notes += [f"left out by Log.where: {(~wanted).sum():,} steps"] * (not wanted.all())
+        notes.append(f"gaps in the readings, each of which ends a sequence: {gaps:,}")
+    notes += [f"steps left out by Log.where: {(~wanted).sum():,}"] * (not wanted.all())
     for name, x in values.items():
         if name not in log.observed and (unknown := (np.isnan(x) & goes_on).sum()):
-            notes.append(f"left out, as {name!r} is not known: {unknown:,} steps")
+            notes.append(f"steps left out, as {name!r} is not known: {unknown:,}")
             goes_on &= ~np.isnan(x)
     kept = goes_on | np.roll(goes_on, 1)
     for name in log.known if asking else log.observed:
         if masked := np.isnan(values[name][kept]).sum():
-            notes.append(f"{name!r} is masked in {masked:,} steps")
+            notes.append(f"steps in which {name!r} is masked: {masked:,}")
     if kept.sum() <= wanted.sum() / 2:
         raise UsageError(
             "; ".join(

@@ -161,7 +161,7 @@ def _in_order(files: list[Samples], notes: list[str]) -> Samples:
         return found
     rows = pl.DataFrame([found.times, found.stretches, *found.values.values()], orient="col")
     new = rows.hash_rows().is_first_distinct().to_numpy()
-    notes += [f"left out, as they repeat others: {(~new).sum():,} rows"] * (not new.all())
+    notes += [f"rows left out, as they repeat others: {(~new).sum():,}"] * (not new.all())
     found = found.at(new)
     ordered, before = found.at(np.lexsort((found.times, found.stretches))), np.abs(_steps(found))
     close = 0.6 * np.median(np.nan_to_num(before))

@@ -23,6 +23,7 @@ from simple_rl.storage.shards import Shard, encode
 log = logging.getLogger(__name__)
 
 INITIAL = -1  # The epoch of the episodes that were imported.
+INITIAL_SHARD = "initial.shard"
 BATCH_ARRAYS = ("lengths", "terminated", "truncated")
 
 
@@ -38,7 +39,7 @@ class EpisodeId(NamedTuple):
 
     @property
     def shard(self) -> str:
-        return "initial.shard" if self.epoch == INITIAL else f"stream-{self.stream:03d}.shard"
+        return INITIAL_SHARD if self.epoch == INITIAL else f"stream-{self.stream:03d}.shard"
 
 
 class Tally(NamedTuple):
@@ -120,9 +121,9 @@ class EpisodeStore:
             )
             for n, x in enumerate(batches)
         )
-        name = EpisodeId(INITIAL, 0, 0).shard
-        files.write_atomically(self._folder / name, b"".join(encode("episode", x) for x in records))
-        self._open(name)
+        content = b"".join(encode("episode", x) for x in records)
+        files.write_atomically(self._folder / INITIAL_SHARD, content)
+        self._open(INITIAL_SHARD)
 
     def sync(self) -> dict[str, int]:
         """The sizes of the shards, once they are safely on the disk."""

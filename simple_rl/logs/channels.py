@@ -33,7 +33,7 @@ class Channels(NamedTuple):
     episodes: pl.Series | None
 
     def note(self, what: str, chosen: NDArray[np.bool_]) -> list[str]:
-        return [f"{what}: {listed(self.rows[chosen])} of {self.path.name}"] if chosen.any() else []
+        return [f"{what}: {_listed(self.rows[chosen])} of {self.path.name}"] if chosen.any() else []
 
 
 def read(path: Path, log: Log, notes: list[str], seen: set[str]) -> list[Channels]:
@@ -45,10 +45,8 @@ def read(path: Path, log: Log, notes: list[str], seen: set[str]) -> list[Channel
     if table.count_rows(most := tables.MAX_CELLS // len(used)) > most:
         size = f"over {most:,} rows of {len(used)} columns"
         raise UsageError(f"it has {size}; the limit is {tables.MAX_CELLS:,} cells")
-    mark, width = (
-        log.decimal or numbers.decimal_mark(table.head, table.separator),
-        len(places.header.names),
-    )
+    mark = log.decimal or numbers.decimal_mark(table.head, table.separator)
+    width = len(places.header.names)
     seen.update(places.header.names)
     parts, tags = defaultdict(list), dict[str, str]()
     for chunk in table.chunks(width + 1):
@@ -63,7 +61,7 @@ def read(path: Path, log: Log, notes: list[str], seen: set[str]) -> list[Channel
     return [_checked(path, pl.concat(parts.pop(x)), x, log, notes) for x in list(parts)]
 
 
-def listed(rows: NDArray[Any]) -> str:
+def _listed(rows: NDArray[Any]) -> str:
     runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[:SHOWN] + 1)
     shown = [f"{x[0]}" if len(x) == 1 else f"{x[0]} to {x[-1]}" for x in runs[:SHOWN]]
     more = f" and {len(runs[SHOWN]):,} more" if len(runs) > SHOWN else ""
@@ -138,7 +136,7 @@ def _checked(
     found, spilled = Channels(path, frame[ROW].to_numpy(), {}, *labels), frame["spilled"].to_numpy()
     if spilled.sum() > len(spilled) / 2:
         raise UsageError(
-            f"there are more cells than names in {listed(found.rows[spilled])}. If those are "
+            f"there are more cells than names in {_listed(found.rows[spilled])}. If those are "
             "decimal commas, save it with semicolons between the cells"
         )
     notes += found.note("masked, as there are more cells than names", spilled)

@@ -133,9 +133,8 @@ def _samples(
     if part.episodes is not None:
         labels = part.episodes.cast(pl.String).forward_fill().fill_null("")
         labels = labels.rle_id() if clock is None else labels  # One that comes back is another.
-        for label in labels.unique(maintain_order=True):
-            batches.setdefault((file, label), len(batches))
-        numbers = {label: batches[file, label] for label in labels.unique()}
+        distinct = labels.unique(maintain_order=True)
+        numbers = {label: batches.setdefault((file, label), len(batches)) for label in distinct}
         batch = labels.replace_strict(numbers, return_dtype=pl.Int32).to_numpy()
     if clock is None:
         numbered = np.any([np.isfinite(x) for x in part.values.values()], axis=0)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from simple_rl.core.errors import DamageError, Error, Refused
 from simple_rl.core.signals import stop
-from simple_rl.data.store import INITIAL, EpisodeId, EpisodeStore
+from simple_rl.data.store import INITIAL, INITIAL_SHARD, EpisodeStore
 from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes, with_verdict
 from simple_rl.run.settings import Resolved
@@ -204,11 +204,10 @@ class RunFiles:
         self.counters = counters
         committed = counters.episode_sizes
         if not self._resolved.settings.env.repeatable:  # Its steps are salvaged, unless cut short.
-            found = {name: files.size_of(directory.episodes / name) for name in committed}
             committed = {
                 name: size
                 for name, size in committed.items()
-                if found[name] < size or name == EpisodeId(INITIAL, 0, 0).shard
+                if name == INITIAL_SHARD or files.size_of(directory.episodes / name) < size
             }
         self.episodes = EpisodeStore(directory.episodes, committed)
         self._evaluations = Shard(directory.evaluations, "evaluation", counters.evaluations_size)

@@ -1,8 +1,7 @@
 """Trains a policy by backpropagation through time in the model, on randomised plants.
 
 It is the analytic policy gradient, or SVG(infinity) (Heess et al., 2015). The loss is the mean over
-the dreamed steps of `smoothness |move| + caution disagreement - reward / spread`. Where the model
-reveals its residuals, the dreams are counterfactual.
+the dreamed steps of `smoothness |move| + caution disagreement - reward / spread`.
 """
 
 from dataclasses import dataclass
@@ -14,12 +13,10 @@ import optax
 from jaxtyping import Array, Float
 
 from simple_rl.agents.algorithm import Agent, Algorithm, Experience
-from simple_rl.agents.counterfactual import CounterfactualPlant
-from simple_rl.agents.randomization import RandomizedPlant
+from simple_rl.agents.randomization import Events, RandomizedPlant
 from simple_rl.agents.rollout import ClosedLoop, alive, rollout
 from simple_rl.config.binding import part
 from simple_rl.config.types import Share, Size, Weight
-from simple_rl.models.model import HasResiduals
 from simple_rl.policies.distributions import Noise
 from simple_rl.policies.policy import Policy
 from simple_rl.trainer.slices import Clock
@@ -52,11 +49,8 @@ class Backprop(Algorithm):
     ) -> tuple[Agent, Scalars]:
         world = experience.world
         assert world is not None
-        kind = CounterfactualPlant if isinstance(world.model, HasResiduals) else RandomizedPlant
-        plant, task = kind(world, agent.policy.actions), Task.of(self.optimizer)
-        dreams: Any = plant.dreams(
-            agent.policy, clock.key, (self.horizon, self.dreams), self.mismatch
-        )
+        plant, task = RandomizedPlant(world, agent.policy.actions), Task.of(self.optimizer)
+        dreams = plant.dreams(agent.policy, clock.key, (self.horizon, self.dreams), self.mismatch)
         gradients, report = jax.grad(self._loss, has_aux=True)(agent.policy, plant, *dreams)
         steps = self.horizon * self.dreams
         # A known reward may have no slope somewhere.
@@ -65,14 +59,10 @@ class Backprop(Algorithm):
         return Agent(policy, memory), report | norms
 
     def _loss(
-        self,
-        policy: Policy,
-        plant: CounterfactualPlant | RandomizedPlant,
-        start: ClosedLoop,
-        events: Any,
+        self, policy: Policy, plant: RandomizedPlant, start: ClosedLoop, events: Events
     ) -> tuple[Float[Array, ""], Scalars]:
         noise = Noise.none(policy.layout, self.horizon, self.dreams)
-        _, (decisions, steps) = rollout(policy, plant.eventful_step, start, noise, events)
+        _, (decisions, steps) = rollout(policy, plant.step, start, noise, events)
         _, reward, terminated, info = steps
         moves = jnp.sqrt(info["move"] ** 2 + 1e-6).mean(-1)
         saturation = ((plant.actions.inverse * decisions.details) ** 2).mean(-1)

@@ -1,7 +1,7 @@
-"""Domain randomisation (Tobin et al., 2017): each dream is a slightly different plant.
+"""Domain randomisation (Tobin et al., 2017): each counterfactual dream is a slightly other plant.
 
-The model gets `gain * action + load`, in the actions' standard deviations and perhaps a step late.
-The load and the setpoints jump at random times.
+Its actuators have another gain, and bear a load. Where the reward is known to be a tracking error,
+some dreams get other setpoints too.
 """
 
 from dataclasses import dataclass
@@ -10,29 +10,34 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from simple_rl.agents.rollout import ClosedLoop, rollout, where
+from simple_rl.agents.counterfactual import RealStep, real_steps, replayed_step
+from simple_rl.agents.rollout import ClosedLoop, where
 from simple_rl.data.batches import History
 from simple_rl.models.model import Prediction
 from simple_rl.models.simulator import Dream, Simulator
-from simple_rl.nets.layers import Normalizer
-from simple_rl.policies.controller import ControllerNetwork
-from simple_rl.policies.distributions import Noise
-from simple_rl.spaces.action_filter import FREE
+from simple_rl.nets.layers import Normalizer, clipped_gradient
+from simple_rl.policies.policy import Policy
 
-BEYOND = 0.6  # In standard deviations: how far a setpoint may lie from a logged reading.
+FROM_BEGINNINGS = 0.3  # Of the dreams. The largest errors come at an episode's start.
+# Of the dreams: the policy begins them with no history. Episodes alone have too few first steps.
+COLD_STARTS = 0.3
+LOAD = 0.6  # Its deviation, in those of the actions, for each unit of mismatch.
+# The most that an action's standard deviation may change the sum of a dream's losses. Where the
+# loop is unstable the gradient explodes, and one such dream would drown all the others.
+STEEPEST = 30.0
+ROOM = 0.1  # Of the expert's range of a reading: how far a dream may pass it for nothing.
+OTHER_SETPOINTS = 0.25  # Of the dreams.
+BEYOND = 0.5  # In standard deviations: how far such a setpoint may lie from a logged one.
 LIMIT_REACH = 2.0  # The same, for a limit that is to be tried as a setpoint.
-SETPOINT_JUMPS, LOAD_JUMPS = 1.3, 0.7  # Expected in a dream.
-LATE_SHARE = 0.3  # Of the plants, those whose actuators act a step late.
 
 
 class PlantState(NamedTuple):
     dream: Dream
-    previous: Float[Array, "batch action"]  # `FREE` where it is not known.
+    previous: Float[Array, "batch action"]
     gain: Float[Array, "batch action"]
     load: Float[Array, "batch action"]
-    late: Bool[Array, "batch 1"]
 
     @property
     def observation(self) -> Float[Array, "batch size"]:
@@ -40,97 +45,79 @@ class PlantState(NamedTuple):
 
 
 class Events(NamedTuple):
-    """What befalls the plants after a step."""
-
-    key: PRNGKeyArray
-    setpoints_jump: Bool[Array, "*time batch 1"]
-    setpoints: Float[Array, "*time batch size"]
-    load_jumps: Bool[Array, "*time batch 1"]
-    load: Float[Array, "*time batch action"]
+    real: RealStep
+    setpoints: Float[Array, "*time batch size"]  # After the step. NaN leaves the real one.
 
 
 @dataclass(frozen=True)
 class RandomizedPlant:
-    """A wrapper of the simulator. Its info also has each "move", in standard deviations."""
+    """A wrapper of the simulator. Its info has each "move" in standard deviations, and by how many
+    of the expert's ranges the readings lie "outside" those.
+    """
 
     simulator: Simulator
     actions: Normalizer
 
     def dreams(
-        self, policy: ControllerNetwork, key: PRNGKeyArray, shape: tuple[int, int], mismatch: float
+        self, policy: Policy, key: PRNGKeyArray, shape: tuple[int, int], mismatch: float
     ) -> tuple[ClosedLoop, Events]:
-        """For [time, batch]: where they begin, and what befalls them.
-
-        Half the loops get a burn-in, or the policy could count on a fresh memory.
-        """
-        keys, count, world = iter(jax.random.split(key, 7)), shape[1], self.simulator
-        rows = world.starts(next(keys), count)
-        history = world.buffer.table.history(rows, policy.frames)
-        known = jax.random.bernoulli(next(keys), 0.5, (count, 1, 1))
-        actions = jnp.where(known, history.actions, policy.layout.blank)
-        carry = policy.begin(History(history.observations, actions))
-        gain, load = mismatch * jax.random.normal(next(keys), (2, *carry.previous.shape))
-        late = jax.random.bernoulli(next(keys), LATE_SHARE, (count, 1))
-        state = PlantState(world.at(rows), carry.previous, jnp.exp(gain), load, late)
-        fresh, noise = ClosedLoop(state, carry), Noise.none(policy.layout, *shape)
-        first, events = (
-            self.events(next(keys), shape, mismatch, policy.observations) for _ in range(2)
-        )
-        later, _ = rollout(policy, self.eventful_step, fresh, noise, first)
-        return where(jax.random.bernoulli(next(keys), 0.5, (count,)), later, fresh), events
+        """For [time, batch]: where they begin, and what befalls them."""
+        world, keys = self.simulator, iter(jax.random.split(key, 6))
+        table, rows = world.buffer.table, world.starts(next(keys), shape[1])
+        begins = jax.random.bernoulli(next(keys), FROM_BEGINNINGS, rows.shape)
+        # A log may be one long episode, whose start is not worth so many dreams.
+        begins &= table.age[rows] < 10 * shape[0]
+        rows = table.shifted(rows, -table.age[rows] * begins)
+        gain, load = mismatch * jax.random.normal(next(keys), (2, *table.actions[rows].shape))
+        dream, carry = ClosedLoop.at(world, policy, rows)
+        first = History.first(dream.observation, policy.layout.blank, policy.frames)
+        cold = jax.random.bernoulli(next(keys), COLD_STARTS, rows.shape)
+        carry = where(cold, policy.begin(first), carry)
+        previous = table.actions[table.shifted(rows, -1)]
+        state = PlantState(dream, previous, jnp.exp(gain), LOAD * self.actions.scale * load)
+        real = real_steps(world, rows, shape[0], next(keys))
+        return ClosedLoop(state, carry), Events(real, self._setpoints(next(keys), rows, shape[0]))
 
     def step(
-        self, state: PlantState, action: Float[Array, "batch action"], key: PRNGKeyArray
+        self, state: PlantState, action: Float[Array, "batch action"], events: Events
     ) -> tuple[PlantState, Prediction]:
-        """Under the logged setpoints and a constant load."""
-        previous, scale = jnp.where(state.previous == FREE, action, state.previous), self.actions
-        felt = scale.restore(
-            state.gain * scale(jnp.where(state.late, previous, action)) + state.load
+        action = clipped_gradient(action, STEEPEST * self.actions.inverse)
+        dream, prediction = replayed_step(
+            self.simulator, state.dream, action, events.real, *state[2:]
         )
-        dream, prediction = self.simulator.step(state.dream, felt, key)
-        info = prediction.info | {"move": scale.inverse * (action - previous)}
-        return state._replace(dream=dream, previous=action), prediction._replace(info=info)
+        seen = jnp.where(jnp.isnan(events.setpoints), dream.observation, events.setpoints)
+        info = prediction.info | {"move": self.actions.inverse * (action - state.previous)}
+        if self.simulator.buffer.expert_range is not None:
+            info["outside"] = self._outside(prediction.observation)
+        state = state._replace(dream=dream._replace(observation=seen), previous=action)
+        return state, prediction._replace(info=info)
 
-    def eventful_step(
-        self, before: PlantState, action: Float[Array, "batch action"], events: Events
-    ) -> tuple[PlantState, Prediction]:
-        """A setpoint or a load stays as it is until it jumps."""
-        (state, prediction), layout = self.step(before, action, events.key), self.simulator.layout
-        setpoints = jnp.where(events.setpoints_jump, events.setpoints, before.observation)
-        is_setpoint = np.isin(np.arange(layout.size), layout.setpoints)
-        dream = state.dream._replace(
-            observation=jnp.where(is_setpoint, setpoints, state.observation)
-        )
-        load = jnp.where(events.load_jumps, events.load, state.load)
-        return state._replace(dream=dream, load=load), prediction
+    def _outside(self, observation: Float[Array, "batch size"]) -> Float[Array, " batch"]:
+        """A reading that a known reward is about may go where that says."""
+        world, ends = self.simulator, self.simulator.buffer.expert_range
+        assert ends is not None
+        (low, high), seen = ends, observation[:, : ends.shape[1]]
+        excess = jnp.maximum(seen - high, low - seen) / jnp.where(high > low, high - low, jnp.inf)
+        free = world.rules.read if world.rules else ()
+        return jnp.maximum(excess - ROOM, 0) @ np.float32(~np.isin(range(len(low)), free))
 
-    def events(
-        self, key: PRNGKeyArray, shape: tuple[int, int], loads: float, readings: Normalizer
-    ) -> Events:
-        """For [time, batch]. Half of the setpoints jump at once. `loads` is their deviation."""
-        setpoint_key, load_key, jump_key, step_key = jax.random.split(key, 4)
-        chances = jax.random.uniform(jump_key, (2, *shape, 1)) * shape[0]
-        jumps = jnp.where(jnp.arange(shape[0]) == 0, shape[0] / 2, SETPOINT_JUMPS)[:, None, None]
-        return Events(
-            key=jax.random.split(step_key, shape[0]),
-            setpoints_jump=chances[0] < jumps,
-            setpoints=self._setpoints(setpoint_key, shape, readings),
-            load_jumps=chances[1] < LOAD_JUMPS,
-            load=loads * jax.random.normal(load_key, (*shape, len(self.actions.mean))),
-        )
-
-    def _setpoints(self, key: PRNGKeyArray, shape: tuple[int, int], seen: Normalizer) -> Array:
-        """Near readings that the plant has had together, and so can have again; or near a limit."""
-        rows_key, shift_key, side_key = jax.random.split(key, 3)
-        buffer, layout = self.simulator.buffer, self.simulator.layout
-        rows = buffer.steps.draw(rows_key, shape[0] * shape[1]).reshape(shape)
-        readings: Array = buffer.table.observations[rows][..., layout.readings]
-        scale = jnp.pad(seen.scale, (0, len(layout.classes)))
-        shifts = scale * jax.random.uniform(shift_key, readings.shape, None, -BEYOND, BEYOND)
-        if not buffer.penalty:
-            return readings + shifts
+    def _setpoints(self, key: PRNGKeyArray, rows: Int[Array, " batch"], horizon: int) -> Array:
+        """Near ones that were logged together, or near a limit. Each dream has two in turn."""
+        world, keys = self.simulator, iter(jax.random.split(key, 5))
+        layout, buffer = world.layout, world.buffer
+        if not (world.rules and world.rules.tracking):
+            return jnp.full((horizon, 1, 1), jnp.nan)
+        logged = buffer.table.observations[buffer.steps.draw(next(keys), 64 + 2 * len(rows))]
+        scale = logged[:, layout.readings].std(0)
+        logged = logged[64:].reshape(2, len(rows), -1)
+        shifts = scale * jax.random.uniform(next(keys), logged.shape, None, -BEYOND, BEYOND)
         # Large steps toward a limit are where it gets passed, and a log has few of them.
-        low, high = buffer.penalty.low[layout.readings], buffer.penalty.high[layout.readings]
-        limit = jnp.where(jax.random.bernoulli(side_key, 0.5, readings.shape), low, high)
-        in_reach = jnp.abs(limit - readings) < LIMIT_REACH * scale
-        return jnp.where(in_reach, limit + shifts / 2, readings + shifts)
+        low, high = (x[..., layout.readings] for x in layout.limit_arrays.at(logged))
+        limit = jnp.where(jax.random.bernoulli(next(keys), 0.5, logged.shape), low, high)
+        wanted = jnp.where(jnp.abs(limit - logged) < LIMIT_REACH * scale, limit, logged) + shifts
+        later = jnp.arange(horizon)[:, None] > jax.random.randint(
+            next(keys), rows.shape, 0, horizon
+        )
+        chosen = jax.random.bernoulli(next(keys), OTHER_SETPOINTS, (len(rows), 1))
+        is_setpoint = layout.readings != np.arange(layout.size)
+        return jnp.where(chosen & is_setpoint, jnp.where(later[..., None], *wanted), jnp.nan)

@@ -135,7 +135,8 @@ def doubts(checks: ModelChecks) -> list[str]:
     found = list(facts["warnings"])
     if (runs := checks.validation) is None:
         return [*found, "No rows were held out, so the model is unchecked."]
-    poor = runs.error(runs.mean) > USEFUL * runs.error(runs.unchanged)
+    # At any horizon: noise hides a model's skill in short runs, and disturbances in long ones.
+    poor = (runs.by_horizon(runs.mean) > USEFUL * runs.by_horizon(runs.unchanged)).all(0)
     found += [
         f"The model foresees {name!r} hardly better than saying that nothing changes."
         for name in world.settings.log.track or measured

@@ -39,7 +39,9 @@ def step_responses(world: TrainedModel) -> Float[np.ndarray, "actions members st
 
     It is a step toward the middle of the data, from real states, less what holding still would do.
     """
-    real = world.recorded(evenly(world.data.buffer.steps.all(), OPERATING_POINTS), 1)
+    rows, ages = world.data.buffer.steps.all(), np.asarray(world.data.buffer.table.age)
+    rows = rows[ages[rows] >= min(world.simulator.frames, ages[rows].max())]  # With a whole past.
+    real = world.recorded(evenly(rows, OPERATING_POINTS), 1)
     usual, reals = world.data.replay.statistics().actions, world.codecs.action.layout.reals
     held = np.array(real.actions)
     held[..., :reals] = held[..., :reals].clip(

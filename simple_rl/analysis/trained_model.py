@@ -17,7 +17,7 @@ from simple_rl.models.model import Forecast, members_of
 from simple_rl.models.simulator import Simulator
 from simple_rl.run.dataset import Dataset
 from simple_rl.run.settings import stored, stored_codecs
-from simple_rl.run.state import MODEL_WEIGHTS
+from simple_rl.run.state import CLONE_WEIGHTS, MODEL_WEIGHTS
 from simple_rl.spaces.layouts import vector_of
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
@@ -48,6 +48,7 @@ class TrainedModel:
         template = pinned(settings.model.create(codecs.layouts, np.random.default_rng(0)))
         weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
         self.simulator = self.data.simulator(devices.replicate(weights))
+        self.clone_weights = trees.under(CLONE_WEIGHTS, saved.arrays)
 
     @devices.single_precision()
     def forecast(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from simple_rl.analysis.linear_baseline import stable_linear
 from simple_rl.analysis.trained_model import TrainedModel, evenly
 from simple_rl.data.split import LONGEST_BLOCK, HeldOut
 from simple_rl.models.model import BAND
@@ -81,7 +82,7 @@ def validate(world: TrainedModel) -> Validation | None:
         curves["numbers"] = tuple(
             np.sqrt((_rms(x)[:, ~layout.is_given] ** 2).mean(1)) for x in errors
         )
-    linear: Any = found.linear
+    linear = stable_linear(world, real) if world.log and not layout.classes else None
     return Validation(
         len(longest), truth * counts, mean, BAND * deviation, linear, unchanged, curves
     )

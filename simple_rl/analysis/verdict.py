@@ -107,7 +107,7 @@ def estimated(evidence: Evidence, checks: ModelChecks | None) -> list[Finding]:
         return [refusal, *findings, Finding("advice", f"Next, {VARY}.")]
     if (found := checks.estimate) is None:
         text = "The policy has not been judged, so it may be no good: that takes a model with "
-        text += "Recurrent.held_out_members, as in the preset log."
+        text += "NARX.held_out_members, as in the preset log."
         return [Finding("unknown", text, "not shown"), *findings]
     cautions, tracks = [*_limits(found), _ranges(found)], bool(checks.world.settings.log.track)
     outcome = _expected(found, tracks, any(each.troubling for each in cautions))
@@ -124,6 +124,16 @@ def _expected(found: Estimate, tracks: bool, troubled: bool) -> Finding:
         span = f"{max(-high, 0):.3g} to {-low:.3g}"
         figures = f"a mean error of {-expected:.3g} ({span}), against {-logged:.3g}"
     figures += " in the log. That is an estimate, from models that it was not trained in."
+    if (
+        low > logged
+        and found.cloned is not None
+        and found.expected < found.cloned + (high - low) / 2
+    ):
+        text = (
+            f"The policy is not shown to beat the logged controller: {figures} That controller's "
+            f"clone, which leaves out any test signal, gets {found.cloned * (-1) ** tracks:.4g}."
+        )
+        return Finding("unknown", text, "not shown")
     if low > logged and not troubled:
         text = f"The policy is expected to be better than the logged controller: {figures}"
         return Finding("better", text, "better")

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from numpy.typing import NDArray
 
-from simple_rl.spaces.layouts import vector_of
+from simple_rl.spaces.layouts import LimitArrays, vector_of
 
 # One array, [*batch, *observation]. Where images come with other parts, a dict of such arrays.
 Observations = Any
@@ -51,6 +51,13 @@ class History(NamedTuple):
     def part(self, select: Callable[[Observations], Array]) -> "History":
         return History(select(self.observations), self.actions)
 
+    def completed(self, usual: Float[Array, " size"]) -> "History":
+        """A NaN takes the nearest known value, as if the plant had stood still, or else `usual`."""
+        seen, actions = (
+            jnp.flip(forward_filled(jnp.flip(forward_filled(x), -2)), -2) for x in self
+        )
+        return History(jnp.where(jnp.isnan(seen), usual, seen), jnp.nan_to_num(actions))
+
     def latest(self, frames: int) -> "History":
         skip = self.actions.shape[1] + 1 - frames
         return History(*jax.tree.map(lambda x: x[:, skip:], tuple(self)))
@@ -64,6 +71,12 @@ class Past(NamedTuple):
 
     def seeing(self, observation: Observations) -> History:
         return History(jax.tree.map(_appended, self.observations, observation), self.actions)
+
+
+def forward_filled(values: Float[Array, "*batch rows size"]) -> Float[Array, "*batch rows size"]:
+    """Each NaN takes the number in the row before it."""
+    places = jnp.where(jnp.isnan(values), 0, jnp.arange(values.shape[-2])[:, None])
+    return jnp.take_along_axis(values, jax.lax.cummax(places, values.ndim - 2), axis=-2)
 
 
 def _appended(
@@ -173,8 +186,7 @@ class Table(NamedTuple):
 class ConstraintPenalty(NamedTuple):
     """`Limits.observations`, as a cost that a learner pays and that the model never sees."""
 
-    low: Float[Array, " size"]
-    high: Float[Array, " size"]
+    limits: LimitArrays
     inverse: Float[Array, " size"]  # Of each dimension's standard deviation.
     weight: Float[Array, ""]
     rewards: Float[Array, " capacity"]  # The table's, less their cost.
@@ -186,9 +198,8 @@ class ConstraintPenalty(NamedTuple):
         It is steepest at the limit, so that no reward pays for going even a little past it.
         """
         flat = vector_of(observation)
-        excess = (((flat - self.high).clip(0) + (self.low - flat).clip(0)) * self.inverse).clip(
-            0, 5
-        )
+        low, high = self.limits.at(flat)
+        excess = (((flat - high).clip(0) + (low - flat).clip(0)) * self.inverse).clip(0, 5)
         return self.weight * (3 * excess / (excess + 0.05) + 15 * excess).sum(-1)
 
 

@@ -15,7 +15,6 @@ from simple_rl.data.reward_signal import informative_steps
 from simple_rl.data.split import HELD_OUT, HeldOut
 from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.spaces.codec import Codecs
-from simple_rl.spaces.fields import LARGEST
 from simple_rl.spaces.layouts import frame_of, vector_of
 
 EARLY_ROWS, SAMPLED_OUTCOMES = 2000, 2000
@@ -40,11 +39,10 @@ class Replay:
         recency: float = 0.0,
         time_limit: int | None = None,
         bad_readings: Literal["none", "masked", "avoided"] = "none",
-        tracking: bool = False,
         imitates: bool = False,
     ) -> None:
-        """Makes room for `steps` steps. Under `tracking`, the reward is minus the errors."""
-        self._tracking, self._imitates = tracking, imitates
+        """Makes room for `steps` steps."""
+        self._imitates = imitates
         self._codecs, self._held_out, self._initial_share = codecs, held_out, initial_share
         self.rows = self.steps = self._initial_rows = self._episodes = 0
         self._reward_clip, self._recency, self._time_limit = reward_clip, recency, time_limit
@@ -85,7 +83,9 @@ class Replay:
         episode, age, limit = self._episodes, 0, self._reward_clip or np.inf
         if batch.continues:
             episode, age = (x[self._last_rows[batch.stream]] for x in (self._episode, table.age))
-        table.actions[steps] = self._codecs.action.encode(batch.arrays)
+        table.actions[steps] = self._codecs.action.layout.not_blank(
+            self._codecs.action.encode(batch.arrays)
+        )
         table.actions[lasts] = self._codecs.action.layout.blank
         table.rewards[steps] = np.clip(batch.arrays["rewards"], -limit, limit)
         table.terminated[lasts - 1] = batch.terminated
@@ -137,11 +137,7 @@ class Replay:
         timely = usable = is_step & ~self._is_late if (is_step > self._is_late).any() else is_step
         if self._bad_readings == "avoided":
             usable = usable & ~np.roll(table.missing.any(1), -1) & ~table.missing.any(1)
-        # A well-kept loop logs small errors, but a setpoint may go wherever the reading has been.
-        tracked = [dimension for dimension, *_ in self._codecs.observation.layout.tracks]
-        tracking = tracked and self._tracking
-        varying = table.observations[: self.rows, tracked] if tracking else trained_on[:, None]
-        spread = _floats((varying.std(0).sum() if len(varying) else 0) or scale)
+        spread = _floats((trained_on.std() if len(trained_on) else 0) or scale)
         return Buffer(
             table,
             training=self._sampler(usable & ~table.held_out, self._recency),
@@ -191,12 +187,9 @@ class Replay:
         table, layout = self._table, self._codecs.observation.layout
         if not layout.limits:
             return None
-        low, high = np.full((2, layout.size), [[-LARGEST], [LARGEST]])
-        for dimension, *ends in layout.limits:
-            low[dimension], high[dimension] = ends
         deviation = vector_of(table.observations)[: max(self.rows, 1)].std(0, dtype=float)
         inverse = 1 / np.where(deviation > 0, deviation, 1)
-        penalty = ConstraintPenalty(*map(_floats, (low, high, inverse, weight, 0, 0)))
+        penalty = ConstraintPenalty(layout.limit_arrays, *map(_floats, (inverse, weight, 0, 0)))
         rewards = table.rewards - np.roll(penalty.cost(table.observations), -1) * self._is_step
         extremes = _floats([rewards.min(), rewards.max()])
         return penalty._replace(rewards=_floats(rewards), reward_range=extremes)

@@ -45,7 +45,8 @@ HEADER = """\
 {observation_lines}
  *
  * A state of zeros starts an episode. To say where the actuators stand at the start, set state[0]
- * to 2, and put their positions after it.
+ * to 2, and put their positions after it. If another action than this one's was applied, as in
+ * shadow mode, put it from state[1] on before the next call, and leave state[0] as it is.
  *
  * It returns 0, or 1 if it refuses to act: on an observation that is not finite, is outside the
  * values above, is {no_data:g} for "no data", or holds no class where one belongs. It then

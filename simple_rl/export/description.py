@@ -21,7 +21,7 @@ from simple_rl.spaces.fields import LARGEST, Field, ImageField
 from simple_rl.spaces.layouts import FRAME, VECTOR
 
 # A state's first element, where any other value counts as `STANDING`. The latest action follows it,
-# and then the policy's carry.
+# which a caller may replace by the one that was applied; then our own copy, and the policy's carry.
 FRESH, UNDER_WAY, STANDING = 0.0, 1.0, 2.0
 
 Flat = Float[Array, " size"]
@@ -59,10 +59,11 @@ def describe(loaded: LoadedPolicy) -> Description:
 
     shape = seeing.layout.make(lambda shape, kind: jax.ShapeDtypeStruct((1, *shape), kind))
     kept = jax.eval_shape(begun, shape, policy.layout.blank)
-    ends = np.cumsum([1, actions, *(leaf.size for leaf in jax.tree.leaves(kept))])
+    ends = np.cumsum([1, actions, actions, *(leaf.size for leaf in jax.tree.leaves(kept))])
 
     def step(observation: Flat, state: Flat) -> tuple[Flat, Flat, Bool[Array, ""]]:
-        [phase], latest, memory = jnp.split(state, ends[:2])
+        [phase], latest, issued, memory = jnp.split(state, ends[:3])
+        replaced = ~(latest == issued).all()
         fresh, under_way = phase == FRESH, phase == UNDER_WAY
         latest = latest[np.argsort(order)]
         known = ~fresh & ((latest < 0) | (latest >= 0))  # Not NaN.
@@ -73,13 +74,15 @@ def describe(loaded: LoadedPolicy) -> Description:
         seen = _encoded(seeing, jnp.where(accepted, observation, 0))
         seen = jax.tree.map(lambda x: x[None], seen)
         before = jnp.where(fresh, policy.layout.blank, limits.standing(latest))
-        stored = jnp.split(memory, ends[2:-1] - ends[1])
+        stored = jnp.split(memory, ends[3:-1] - ends[2])
         carry = [
             jnp.where(under_way, old.reshape(new.shape).astype(new.dtype), new)
             for old, new in zip(stored, jax.tree.leaves(begun(seen, before)), strict=True)
         ]
         carry = jax.tree.unflatten(jax.tree.structure(kept), carry)
-        carry, decision = policy.act(carry, seen, likeliest)
+        told = policy.overridden(carry, limits.standing(latest)[None])
+        told = jax.tree.map(lambda *x: jnp.where(under_way & replaced, *x), told, carry)
+        carry, decision = policy.act(told, seen, likeliest)
 
         acts = accepted & _finite(decision.action).all()
         action = limits.decode(decision.action[0])
@@ -87,8 +90,11 @@ def describe(loaded: LoadedPolicy) -> Description:
         action = jnp.where(acts, action, latest)[order]
         # A held action is where the next move starts. A memory that gave no action is dropped.
         phase = jnp.where(acts | (under_way & ~accepted), UNDER_WAY, STANDING)
-        following = jnp.concatenate([x.ravel().astype(jnp.float32) for x in jax.tree.leaves(carry)])
-        state = jnp.concatenate([phase[None], action, jnp.where(acts, following, memory)])
+        following, kept_on = (
+            jnp.concatenate([x.ravel().astype(jnp.float32) for x in jax.tree.leaves(each)])
+            for each in (carry, told)
+        )
+        state = jnp.concatenate([phase[None], action, action, jnp.where(acts, following, kept_on)])
         return action, state, ~acts
 
     sizes = observations, actions, int(ends[-1])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError
 from simple_rl.data.episodes import EpisodeBatch
-from simple_rl.logs.settings import Log
+from simple_rl.logs.settings import Log, coming_name
 from simple_rl.spaces.codec import Codec, Codecs
 from simple_rl.storage.archive import Arrays
 
@@ -25,13 +25,13 @@ class Columns(NamedTuple):
         """By name where the space has those names, and otherwise by position."""
         if log.order and sorted(log.order) != sorted(log.observed):
             raise UsageError(f"Log.order must name each of {log.observed} once")
-        order = list(log.order or log.observed)
+        order = [*(log.order or log.observed), *log.coming]
         observations = _matched(
             order, codecs.observation, in_order=bool(log.order or not log.known)
         )
         return cls(observations, _matched(list(log.actions), codecs.action, in_order=True))
 
-    def mark(self, log: Log, codec: Codec) -> None:
+    def mark(self, log: Log, codec: Codec, weights: tuple[float, ...]) -> None:
         """Puts into the layout what is given, and which readings follow which setpoints."""
         at = self.observations.index
         tracks = [
@@ -40,9 +40,11 @@ class Columns(NamedTuple):
         ]
         codec.layout = dataclasses.replace(
             codec.layout,
-            given=tuple(sorted({*codec.layout.given, *map(at, log.known)})),
-            setpoints=tuple(sorted(map(at, log.setpoints))),
+            given=tuple(sorted({*codec.layout.given, *map(at, [*log.known, *log.coming])})),
+            setpoints=tuple(sorted(map(at, [*log.setpoints, *log.coming]))),
             tracks=tuple(tracks),
+            weights=weights,
+            ahead=tuple((at(x), at(coming_name(y, n - 1))) for x, (y, n) in log.coming.items()),
         )
 
     def arrays(self, values: Mapping[str, NDArray[Any]], codec: Codec) -> Arrays:

@@ -50,6 +50,7 @@ class Record:
     period: float | None
     dated: bool  # Whether the period is in seconds, and not in a unit of the log's own.
     notes: list[str]
+    feedthrough: bool = False  # Whether each action was taken from the row after its own.
 
     @property
     def summary(self) -> str:

@@ -14,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError
-from simple_rl.logs import channels, grid, headers, tables, times
+from simple_rl.logs import channels, excitation, grid, headers, tables, times
 from simple_rl.logs.channels import Channels
 from simple_rl.logs.grid import Record, Samples
 from simple_rl.logs.settings import Log, matching
@@ -89,7 +89,7 @@ def _record(groups: list[list[Channels]], log: Log, notes: list[str], asking: bo
             "Log.time out; if several batches or units share the file, set Log.episode"
         )
     joined = _joinable(stacked, notes) if groups[1:] else [_in_stretches(stacked[0])]
-    record = grid.resampled(joined, log, kind, notes, asking)
+    record = excitation.aligned(grid.resampled(joined, log, kind, notes, asking), log)
     rows = sum(len(each.rows) for each in parts)
     record.notes.insert(0, f"read {rows:,} rows, and used {record.summary}")
     return record

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from annotated_types import Interval
 from pydantic import NonNegativeInt, Strict, StrictFloat
 
 from simple_rl.config.types import Positive
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
 else:  # A whole number names a column by its position, from 0, and becomes a `Position`.
     Name = str | Annotated[NonNegativeInt, Strict()]
 Range = tuple[float, float]
+MOST_AHEAD = 200
 NAMING = (
     *("time", "actions", "measured", "given", "track", "reward", "order", "episode"),
-    *("tag", "value", "valid", "where"),
+    *("tag", "value", "valid", "where", "context", "ahead", "weights"),
 )
 
 
@@ -34,7 +36,10 @@ class Log:
     actions: dict[Name, Range | None] | tuple[Name, ...] = ()  # With bounds, or not.
     measured: tuple[Name, ...] = ()
     given: tuple[Name, ...] = ()
+    context: tuple[Name, ...] = ()
+    ahead: dict[Name, Annotated[int, Interval(ge=1, le=MOST_AHEAD)]] = field(default_factory=dict)
     track: dict[Name, Name | StrictFloat] = field(default_factory=dict)  # A column or a number.
+    weights: dict[Name, Positive] = field(default_factory=dict)
     reward: Name | None = None
     order: tuple[Name, ...] = ()  # Of the columns in an env's observation, if that has no names.
     episode: Name | None = None
@@ -42,6 +47,7 @@ class Log:
     where: dict[Name, str | StrictFloat] = field(default_factory=dict)
     tag: Name | None = None  # Of a long table, with `value`.
     value: Name | None = None
+    feedthrough: bool | None = None  # Whether a row's readings already answer to its action.
     sheet: str | None = None  # Of a workbook. By default, the one that has the columns.
     day_first: bool | None = None
     decimal: Literal[".", ","] | None = None
@@ -65,11 +71,18 @@ class Log:
             raise ValueError(f"track names {strangers[0]!r}, which is not in Log.measured")
         if strangers := [name for name in self.valid if name not in self.numbers]:
             raise ValueError(f"valid names {strangers[0]!r}, which is not among the log's columns")
+        if strangers := [name for name in self.ahead if name not in self.known]:
+            raise ValueError(f"ahead names {strangers[0]!r}, which is not in Log.context or given")
+        if self.weights and set(self.weights) != set(self.track):
+            raise ValueError(f"weights must name each of the tracked readings, {[*self.track]}")
         if self.track and self.reward:
             raise ValueError("give track or reward, not both")
-        roles = Counter([*self.observed, *self.actions, *self.where])
+        both = [name for name in self.context if name in self.given]
+        roles = Counter([*self.observed, *self.coming, *self.actions, *self.where, *both])
         if twice := [name for name, count in roles.items() if count > 1]:
-            raise ValueError(f"{twice[0]!r} must be in just one of actions, measured, given, where")
+            raise ValueError(
+                f"{twice[0]!r} must be in just one of actions, measured, given, context, where"
+            )
         if self.files and not (self.actions and self.measured):
             raise ValueError("a log needs Log.actions and Log.measured, each a list of its columns")
 
@@ -80,9 +93,9 @@ class Log:
 
     @property
     def setpoints(self) -> list[str]:
-        """Columns that move the controller, and the plant only through it."""
+        """With the context: columns that move the controller, and the plant only through it."""
         named = [x for x in self.track.values() if isinstance(x, str) and x not in self.measured]
-        return list(dict.fromkeys(named))
+        return list(dict.fromkeys([*named, *self.context]))
 
     @property
     def known(self) -> list[str]:
@@ -92,6 +105,12 @@ class Log:
     @property
     def observed(self) -> list[str]:
         return [*self.measured, *self.known]
+
+    @property
+    def coming(self) -> dict[str, tuple[str, int]]:
+        """The parts of the observation that `ahead` adds, each with its column and its lead."""
+        leads = ((name, lead + 1) for name, count in self.ahead.items() for lead in range(count))
+        return {coming_name(*each): each for each in leads}
 
     @property
     def numbers(self) -> list[str]:
@@ -112,6 +131,10 @@ class Log:
     def columns(self) -> list[str]:
         others = (x for x in (self.episode, self.tag, self.value) if x is not None)
         return list(dict.fromkeys([*self.channels, *self.times, *others]))
+
+
+def coming_name(column: str, lead: int) -> str:
+    return f"{column}[+{lead}]" if lead else column
 
 
 def _named(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """An ARX model, `y[t] = sum_k A_k y[t-k] + B_k u[t-k] + c`, fitted by least squares.
 
-`Recurrent` falls back on it where a log is too poor for more, and is validated against it.
+A log's model is validated against it, and `Recurrent` falls back on it where a log is poor.
 """
 
 from collections.abc import Iterator
@@ -79,6 +79,14 @@ class ARX(Frozen):
 
         first = jax.lax.collapse(past, past.ndim - 2)
         return jnp.moveaxis(jax.lax.scan(step, first, jnp.moveaxis(forced, -2, 0))[1], 0, -2)
+
+    @property
+    def is_stable(self) -> bool:
+        """By the eigenvalues of its companion matrix. An integrator counts as stable."""
+        rows, width = self.own.shape[:2]
+        shift = np.eye(rows * width, (rows - 1) * width, -width)
+        companion = np.c_[shift, self.own.reshape(-1, width)]
+        return bool(np.abs(np.linalg.eigvals(companion)).max() <= 1 + 1e-4)
 
     def errors(self, windows: Regressors) -> NDArray[Any]:
         """Of its free runs: [windows, steps, outputs]."""

@@ -38,7 +38,6 @@ class Forecast(NamedTuple):
     reward: Float[Array, "batch steps"]
     ended: Float[Array, "batch steps"]  # The chance that the episode has terminated by then.
     samples: Float[Array, "batch samples steps size"]  # In an ensemble, member by member.
-    linear: Float[Array, "batch steps reals"] | None = None  # A linear model's, as a baseline.
 
 
 class WorldModel(eqx.Module):
@@ -138,7 +137,7 @@ class StackedEnsemble(WorldModel):
 class HasResiduals(Protocol):
     """A model whose chance is an additive residual, which a real step therefore reveals."""
 
-    def residual(self, history: History, action: Array, following: Array) -> Array: ...
+    def residuals(self, history: History, actions: Flat, following: Flat) -> Flat: ...
     def step_with(self, state: Any, action: Array, residual: Array) -> tuple[Any, Prediction]: ...
 
 

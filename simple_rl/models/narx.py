@@ -1,16 +1,16 @@
 """An ensemble of nonlinear autoregressive models with exogenous inputs (NARX), for a plant.
 
-    y[t+1] = y[t] + f(y[t], ..., y[t-8], u[t], ..., u[t-8]) + residual[t]
-
-`f` begins as the least-squares ARX model, and is trained on the Huber loss of one step. That is the
-prediction-error method, which stays consistent under feedback (Forssell and Ljung, 1999). A loss
-over free runs does not: the later actions betray the disturbances, and are taken for their cause.
-A discrete dimension is an input, and is held as it is.
+Each member is a `Predictor`, which begins as the least-squares ARX model. It is trained on the
+likelihood of its innovations. That is the prediction-error method, which stays consistent under
+feedback (Forssell and Ljung, 1999). A loss over free runs does not: the later actions betray the
+disturbances, and are taken for their cause. Where there is no feedback, the gain is held at 0, and
+the same loss is that of free runs. A discrete dimension is an input, and is held as it is.
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import equinox as eqx
 import jax
@@ -18,93 +18,145 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from annotated_types import Interval
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from simple_rl.config.types import Count, Depth, Width
+from simple_rl.config.types import Count, Depth, Size, Width
 from simple_rl.data.batches import Batch, Buffer, History
 from simple_rl.data.statistics import Statistics
-from simple_rl.models.model import ModelSettings, Prediction, StackedEnsemble
+from simple_rl.models import identification
+from simple_rl.models.band import Band
+from simple_rl.models.model import Flat, Forecast, ModelSettings, Prediction, StackedEnsemble
 from simple_rl.models.outcomes import Outcome
-from simple_rl.nets.lags import LaggedFeatures, lags
-from simple_rl.nets.layers import Linear, Normalizer, SkipMLP, parameter
+from simple_rl.nets import predictor
+from simple_rl.nets.lags import LaggedFeatures
+from simple_rl.nets.layers import Normalizer, SkipMLP
+from simple_rl.nets.predictor import Action, Observation, Predictor, PredictorState
 from simple_rl.nets.state_space import from_members, to_members
-from simple_rl.spaces.layouts import Layouts
-from simple_rl.trainer.compiling import compiled
-from simple_rl.trainer.tasks import Terms
+from simple_rl.spaces.layouts import Layout, Layouts
+from simple_rl.trainer.tasks import Terms, Weighted
 
-HUBER = 0.3  # In typical changes.
-WEIGHTS = {"observation_loss": 1, "reward_loss": 0.3, "termination_loss": 0.1, "noise_loss": 0.01}
-RIDGE, FITTED_ROWS, LARGEST_CHANGE = 1e-3, 2048, 8
+WEIGHTS = {"observation_loss": 1, "reward_loss": 0.3, "termination_loss": 0.1}
+OUTCOME_STEPS = 16  # Of a window, from which reward and termination are learned.
 FINEST_ERROR = 0.05  # Of its mean size. The reward's features are smooth below this.
-REACH = 50  # In standard deviations. A dream that diverges goes no further.
-
-Observation = Float[Array, "batch size"]
-Action = Float[Array, "batch action"]
 
 
 @dataclass(frozen=True)
 class NARX(ModelSettings):
+    masks_readings = True
     members: Depth = 5
     held_out_members: Count = 2
     width: Width = 64
-    history: Annotated[int, Interval(ge=2, le=1025)] = 9
+    depth: Depth = 2
+    history: Annotated[int, Interval(ge=3, le=1025)] = 9
+    state: Count = 0
+    steps: Size = 1  # Of a training window. With one, no state and no gain can be learned.
 
     def __post_init__(self) -> None:
         if self.held_out_members >= self.members:
             raise ValueError("held_out_members must be fewer than members")
 
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "NARXModel":
-        features, stack = LaggedFeatures.create(layouts, "NARX"), (self.members,)
-        seen, actions = layouts.observation, layouts.action.reals
-        inputs = seen.features + actions + len(lags(self.history)) * (seen.reals + actions)
-        paid_for = seen.features + len(features.errors.bias) + 2 * actions
+        features, seen = LaggedFeatures.create(layouts, "NARX"), layouts.observation
+        sizes = self.history, self.state * (self.steps > 1), [self.width] * self.depth
+        members = [
+            Predictor.create(generator, features, *sizes, filters=self.steps > 1)
+            for _ in range(self.members)
+        ]
+        paid_for = seen.features + len(seen.given) + len(features.errors.bias)
+        paid_for += 2 * layouts.action.reals
         return NARXModel(
-            dynamics=SkipMLP.create(generator, (inputs, self.width, seen.reals), stack),
-            outcome=SkipMLP.create(generator, (paid_for, -(-self.width // 2), 2), stack),
-            noise=parameter(np.full((*stack, seen.reals), 0.3)),
+            predictors=_stacked(members),
+            outcome=SkipMLP.create(generator, (paid_for, 32, 2), (self.members,)),
             features=features,
             rewards=Normalizer.identity(1),
+            band=Band.blank(seen.size),
             settings=self,
         )
 
 
 class NARXModel(StackedEnsemble):
-    dynamics: SkipMLP
+    """Row `i` of a batch goes to member `i % members`. A NaN in a batch is an unknown value."""
+
+    predictors: Predictor
     outcome: SkipMLP
-    noise: Float[Array, "members reals"]  # The residuals' deviation, in typical changes.
     features: LaggedFeatures
     rewards: Normalizer
+    band: Band
     settings: NARX = eqx.field(static=True)
 
-    STACKED = "dynamics", "outcome", "noise"
+    STACKED = "predictors", "outcome"
 
     def loss(self, batch: Batch, keys: PRNGKeyArray) -> Terms:
-        layout, action = self.features.layouts.observation, batch.actions[:, 0]
-        following = batch.observations[:, 0]
-        residual = self.residual(batch.history, action, following) * ~layout.is_given
-        error = self.features.changes(residual[:, : layout.reals])
-        size = 1.25 * jnp.abs(jax.lax.stop_gradient(error)).clip(max=LARGEST_CHANGE)
-        outcome = self._outcome(batch.history, action, following)
-        terms = outcome.losses(batch.rewards[:, 0], batch.terminated[:, 0])
-        terms["observation_loss"] = optax.huber_loss(error, delta=HUBER).mean(-1)
-        terms["noise_loss"] = ((self._own_noise(len(size)) - size) ** 2).mean(-1)
-        return {"loss": sum(WEIGHTS[name] * x for name, x in terms.items()), **terms}  # type: ignore[dict-item]
+        layout, near = self.features.layouts.observation, slice(OUTCOME_STEPS)
+        seen, innovations = self._by_member(Predictor.run, *batch[:3])
+        errors = self.features.changes(innovations[..., layout.dynamic])
+        deviation = self._own_deviation(len(errors))[:, None]
+        nll = optax.huber_loss(errors / deviation) + jnp.log(deviation)
+        known = ~jnp.isnan(batch.observations) & ~layout.is_given & batch.mask[..., None]
+        counts = known[..., layout.dynamic] * self.features.causal
+        seen = jax.lax.stop_gradient(seen[:, near])
+        outcome = self._outcomes(batch.history, batch.actions[:, near], seen)
+        losses = outcome.losses(batch.rewards[:, near], batch.terminated[:, near])
 
-    def step(self, state: History, action: Action, key: PRNGKeyArray) -> tuple[History, Prediction]:
-        noise_key, key = jax.random.split(key)
-        deviation = self._own_noise(len(action)) * self.features.changes.scale
-        residual = self._padded(deviation * jax.random.normal(noise_key, deviation.shape))
-        state, observation, outcome = self._disturbed(state, action, residual)
-        return state, Prediction(observation, *outcome.sample(key), {})
+        def mean(values: Array, weights: Array) -> Array:
+            axes = tuple(range(1, values.ndim))
+            return (values * weights).sum(axes) / jnp.maximum(weights.sum(axes), 1)
 
-    def residual(self, history: History, action: Action, following: Observation) -> Observation:
-        return following - self._expected(history, action)
+        terms = {name: mean(x, batch.mask[:, near]) for name, x in losses.items()}
+        terms["observation_loss"] = mean(nll, counts)
+        loss: Any = sum(WEIGHTS[name] * x for name, x in terms.items())
+        terms |= {"loss": loss, "error": mean(jnp.abs(errors), counts)}
+        return {name: Weighted(x, batch.mask.mean(-1)) for name, x in terms.items()}
+
+    def begin(self, history: History) -> PredictorState:
+        return self._by_member(Predictor.begin, history)  # type: ignore[no-any-return]
+
+    def observe(self, state: PredictorState, observation: Observation) -> PredictorState:
+        layout = self.features.layouts.observation
+        seen, filtered = observation[:, layout.dynamic], state.readings[:, -1]
+        latest = jnp.where(layout.is_given[layout.dynamic], seen, filtered)
+        return predictor.with_latest(state, latest)._replace(observation=observation)
+
+    def step(
+        self, state: PredictorState, action: Action, key: PRNGKeyArray
+    ) -> tuple[PredictorState, Prediction]:
+        (noise_key, key), layout = jax.random.split(key), self.features.layouts.observation
+        deviation = self._own_deviation(len(action)) * self.features.changes.scale
+        noise = deviation * jax.random.normal(noise_key, deviation.shape)
+        state, outcome = self._disturbed(
+            state, action, layout.with_dynamic(0 * state.observation, noise)
+        )
+        return state, Prediction(state.observation, *outcome.sample(key), {})
+
+    def residuals(self, history: History, actions: Flat, following: Flat) -> Flat:
+        return self._by_member(Predictor.run, history, actions, following)[1]  # type: ignore[no-any-return]
 
     def step_with(
-        self, state: History, action: Action, residual: Observation
-    ) -> tuple[History, Prediction]:
-        state, observation, outcome = self._disturbed(state, action, residual)
-        return state, Prediction(observation, outcome.mean_reward, outcome.logit > 0, {})
+        self, state: PredictorState, action: Action, residual: Observation
+    ) -> tuple[PredictorState, Prediction]:
+        state, outcome = self._disturbed(state, action, residual)
+        return state, Prediction(state.observation, outcome.mean_reward, outcome.logit > 0, {})
+
+    def forecast(
+        self,
+        history: History,
+        actions: Flat,
+        given: Flat,
+        layout: Layout,
+        key: PRNGKeyArray,
+        samples: int,
+    ) -> Forecast:
+        """With each member's noiseless run as a sample."""
+        members, given = self.settings.members, jnp.where(layout.is_given, given, jnp.nan)
+        rows = jax.tree.map(lambda x: jnp.repeat(x, members, axis=0), (history, actions, given))
+        seen = self._by_member(Predictor.run, *rows)[0]
+        outcome = self._outcomes(*rows[:2], seen)
+        runs, rewards, lasts = (
+            x.reshape(len(actions), members, *x.shape[1:])
+            for x in (seen, outcome.mean_reward, jax.nn.sigmoid(-outcome.logit))
+        )
+        ended = 1 - jnp.cumprod(lasts, axis=-1).mean(1)
+        return Forecast(runs.mean(1), self.band.deviation(runs), rewards.mean(1), ended, runs)
 
     def adapted(self, statistics: Statistics) -> Self:
         rewards = self.rewards if self.features.is_set else Normalizer.of(statistics.rewards)
@@ -113,69 +165,62 @@ class NARXModel(StackedEnsemble):
         )
 
     def fitted(self, buffer: Buffer) -> Self:
-        """Ridge regression gives the linear part its first weights."""
-        linear, rows = self.dynamics.linear, buffer.training.all()
-        if linear.weight.any():
+        """Once the networks have learned on top of it, the ARX model stays."""
+        if self.predictors.fit.rich.any():
             return self
-        rows = rows[np.linspace(0, len(rows) - 1, FITTED_ROWS).astype(int)]
-        found = compiled("narx_regression", _regression)(self, buffer, rows)
-        inputs, changes = (np.asarray(x, np.float64) for x in found)
-        gram = inputs.T @ inputs + RIDGE * len(rows) * np.eye(inputs.shape[1])
-        solution = np.linalg.solve(gram, inputs.T @ changes)
-        first = Linear(
-            parameter(linear.weight + solution[:-1]), parameter(linear.bias + solution[-1])
-        )
-        model: Self = eqx.tree_at(lambda x: x.dynamics.linear, self, first)
-        return model
+        sizes = self.settings.history, self.settings.members
+        fit = _stacked(identification.least_squares(self.features, buffer, *sizes))
+        return dataclasses.replace(self, predictors=dataclasses.replace(self.predictors, fit=fit))
 
-    def inputs(self, history: History, action: Action) -> Float[Array, "batch inputs"]:
-        features, frames = self.features, self.settings.history
-        actions = jnp.concatenate([history.actions, action[:, None]], axis=1)
-        parts = (
-            features.levels(history.observation, causal=True),
-            features.trends(history.observations),
-            features.actions(action),
-            features.moves(actions, frames),
-        )
-        return jnp.concatenate(parts, axis=-1)
-
-    def _expected(self, history: History, action: Action) -> Observation:
-        change = self._by_member(self.dynamics, self.inputs(history, action))
-        return history.observation + self._padded(self.features.changes.restore(change))  # type: ignore[no-any-return]
+    def calibrated(self, buffer: Buffer) -> Self:
+        layout = self.features.layouts.observation
+        return dataclasses.replace(self, band=Band.of(self, buffer, layout, self.settings.history))
 
     def _disturbed(
-        self, history: History, action: Action, residual: Observation
-    ) -> tuple[History, Observation, Outcome]:
-        seen, scale = self._expected(history, action) + residual, self.features.observations
-        reach = jnp.where(scale.scale * self.features.causal > 0, REACH * scale.scale, jnp.inf)
-        reals = seen[:, : len(reach)].clip(scale.mean - reach, scale.mean + reach)
-        seen = jnp.concatenate([reals, seen[:, len(reach) :]], axis=-1)
-        return history.then(action, seen), seen, self._outcome(history, action, seen)
+        self, before: PredictorState, action: Action, innovation: Observation
+    ) -> tuple[PredictorState, Outcome]:
+        def step(member: Predictor, features: LaggedFeatures, *inputs: Any) -> PredictorState:
+            return member.corrected(features, member.predicted(features, *inputs[:2]), inputs[2])
 
-    def _outcome(self, history: History, action: Action, following: Observation) -> Outcome:
-        features, previous = self.features, history.actions[:, -1]
+        state = self._by_member(step, before, action, innovation)
+        previous = predictor.actions_until(before, action)[:, -2]
+        return state, self._outcome(before.observation, previous, action, state.observation)
+
+    def _outcomes(self, history: History, actions: Flat, following: Flat) -> Outcome:
+        first = predictor.first_state(self.features, history)
+        before = jnp.concatenate([first.observation[:, None], following[:, :-1]], axis=1)
+        previous = predictor.actions_until(first, actions[:, 0])[:, -2:-1]
+        previous = jnp.concatenate([previous, actions[:, :-1]], axis=1)
+        axes = Outcome(1, 1, None)  # type: ignore[arg-type]
+        return jax.vmap(self._outcome, 1, axes)(before, previous, actions, following)
+
+    def _outcome(
+        self, before: Observation, previous: Action, action: Action, after: Observation
+    ) -> Outcome:
+        """What is given counts as it was on both sides of the step, since a price is paid before."""
+        features, layout = self.features, self.features.layouts.observation
         parts = (
-            0.3 * features.levels(following),
-            0.5 * jnp.log(features.error(following) ** 2 + FINEST_ERROR**2),
+            0.3 * features.levels(after),
+            0.3 * features.levels(before)[:, np.array(layout.given, int)],
+            0.5 * jnp.log(features.error(after) ** 2 + FINEST_ERROR**2),
             features.actions(action),
-            jnp.abs(action - previous) * features.actions.inverse * features.known(previous),
+            jnp.abs(action - previous) * features.actions.inverse,
         )
-        outputs = self._by_member(self.outcome, jnp.concatenate(parts, axis=-1))
-        return Outcome.of(outputs, self.rewards, bias=-7)
+        inputs = to_members(jnp.concatenate(parts, axis=-1), self.settings.members)
+        return Outcome.of(from_members(self.outcome(inputs), len(action)), self.rewards, bias=-7)
 
-    def _by_member(self, network: SkipMLP, inputs: Float[Array, "batch inputs"]) -> Array:
-        return from_members(network(to_members(inputs, self.settings.members)), len(inputs))
+    def _by_member(self, method: Callable[..., Any], *batches: Any) -> Any:
+        """A method of `Predictor`, on each member's own rows."""
+        rows = len(jax.tree.leaves(batches)[0])
+        dealt = jax.tree.map(lambda x: to_members(x, self.settings.members), batches)
+        found = jax.vmap(lambda member, x: method(member, self.features, *x))(
+            self.predictors, dealt
+        )
+        return jax.tree.map(lambda x: from_members(x, rows), found)
 
-    def _own_noise(self, rows: int) -> Float[Array, "rows reals"]:
-        return jnp.asarray(self.noise)[np.arange(rows) % self.settings.members]
-
-    def _padded(self, reals: Float[Array, "batch reals"]) -> Observation:
-        return jnp.pad(reals, [(0, 0), (0, len(self.features.layouts.observation.classes))])
+    def _own_deviation(self, rows: int) -> Float[Array, "rows dynamic"]:
+        return self.predictors.deviation[np.arange(rows) % self.settings.members]
 
 
-def _regression(model: NARXModel, buffer: Buffer, rows: Int[Array, " rows"]) -> tuple[Array, Array]:
-    batch, scale = buffer.table.batch(rows, model.settings.history), model.features.changes
-    inputs = model.inputs(batch.history, batch.actions[:, 0])
-    changes = scale((batch.observations[:, 0] - batch.history.observation)[:, : len(scale.mean)])
-    ones = jnp.ones((len(rows), 1))
-    return jnp.concatenate([inputs, ones], axis=-1), changes.clip(-LARGEST_CHANGE, LARGEST_CHANGE)
+def _stacked(members: list[Any]) -> Any:
+    return jax.tree.map(lambda *x: np.stack(x), *members)

@@ -20,7 +20,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from simple_rl.config.types import Count, Depth, Size, Weight, Width
-from simple_rl.data.batches import Batch, Buffer, History, Table
+from simple_rl.data.batches import Batch, Buffer, History, Table, forward_filled
 from simple_rl.data.statistics import Statistics
 from simple_rl.models.arx import ARX, Regressors, cross_validated
 from simple_rl.models.model import BAND, Forecast, ModelSettings, Prediction, StackedEnsemble
@@ -205,7 +205,6 @@ class RecurrentModel(StackedEnsemble):
             reward=outcome.mean_reward.mean(0),
             ended=1 - jnp.cumprod(jax.nn.sigmoid(-outcome.logit), axis=-1).mean(0),
             samples=observed(output, linear).swapaxes(0, 1),
-            linear=self._restored(middle) if self.settings.linear else None,
         )
 
     def training_members(self) -> Self:
@@ -266,7 +265,7 @@ class RecurrentModel(StackedEnsemble):
         return Regressors._make([past, inputs, following])
 
     def begin(self, history: History) -> RecurrentState:
-        history = _completed(history, self.observations)
+        history = self._completed(history)
 
         def latent(shift: int) -> Latent:
             ours = jax.tree.map(lambda x: to_members(x, self.settings.members, shift), history)
@@ -354,8 +353,8 @@ class RecurrentModel(StackedEnsemble):
         Gives the hidden states and the observations, with those at the start and no NaN, and
         between them what the states output after each step.
         """
-        history, steps = _completed(history, self.observations), actions.shape[2]
-        seen = _filled(jnp.concatenate([history.observations[:, :, -1:], following], axis=2))
+        history, steps = self._completed(history), actions.shape[2]
+        seen = forward_filled(jnp.concatenate([history.observations[:, :, -1:], following], axis=2))
         taken = jnp.concatenate([self._delayed(history.actions), self._action_features(actions)], 2)
         delayed = [taken[:, :, lag : lag + steps] for lag in range(self.settings.delays - 1)]
         drive = jnp.concatenate([*delayed, self._inputs(seen[:, :, :-1], actions)], axis=-1)
@@ -371,13 +370,17 @@ class RecurrentModel(StackedEnsemble):
         hidden, output, seen = self._run(
             *_stacked(self.settings.members, (history, actions, given))
         )
-        history = _completed(history, self.observations)
+        history = self._completed(history)
         rows = jnp.concatenate([history.observations, seen[0, :, 1:-1]], axis=1)
         inputs = self._inputs(rows, jnp.concatenate([history.actions, actions], axis=1))
         if not self.settings.linear:
             return hidden, output, seen, output[..., : self.layouts.observation.reals]
         run = jax.vmap(ARX.run, (0, None, None))
         return hidden, output, seen, run(self.linear, self._outputs(history.observations), inputs)
+
+    def _completed(self, history: History) -> History:
+        classes = len(self.layouts.observation.classes)
+        return history.completed(jnp.pad(self.observations.mean, (0, classes)))
 
     def _blend_weights(self, rows: int) -> Reals:
         is_linear = np.arange(rows)[:, None] % self.settings.members < self.linear_members
@@ -450,16 +453,3 @@ def _regressors(steps: int, model: RecurrentModel, table: Table, rows: Array) ->
 
 def _stacked(members: int, tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (members, *x.shape)), tree)
-
-
-def _completed(history: History, normalizer: Normalizer) -> History:
-    """An unknown value is taken for the nearest known one, as if the plant had stood still."""
-    observations, actions = (jnp.flip(_filled(jnp.flip(_filled(x), -2)), -2) for x in history)
-    usual = jnp.pad(normalizer.mean, (0, observations.shape[-1] - len(normalizer.mean)))
-    return History(jnp.where(jnp.isnan(observations), usual, observations), jnp.nan_to_num(actions))
-
-
-def _filled(values: Any) -> Any:
-    """Along the last axis but one, each NaN takes the number before it."""
-    places = jnp.where(jnp.isnan(values), 0, jnp.arange(values.shape[-2])[:, None])
-    return jnp.take_along_axis(values, jax.lax.cummax(places, values.ndim - 2), axis=-2)

@@ -1,8 +1,8 @@
 """What the user knows of the env's rewards and terminations, which replaces what was learned."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ Rule = Callable[[Any, Any, Any], Any]  # Of one (observation, action, next obser
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """Under `tracking`, the reward is minus the sum of the absolute errors of `Layout.tracks`."""
+    """Under `tracking`, the reward is minus the weighted sum of the errors of `Layout.tracks`."""
 
     codecs: Codecs
     reward_fn: Rule | None = None
@@ -38,11 +38,24 @@ class Rules:
     def reward(self, before: Observations, action: Array, after: Observations) -> Array:
         if self.reward_fn:
             return self._each(self.reward_fn, before, action, after).astype(jnp.float32)
+        layout = self.codecs.observation.layout
+        weights = layout.weights or [1.0] * len(layout.tracks)
         errors = (
-            abs(after[:, reading] - (number if setpoint is None else before[:, setpoint]))
-            for reading, setpoint, number in self.codecs.observation.layout.tracks
+            weight * abs(after[:, reading] - (number if setpoint is None else before[:, setpoint]))
+            for weight, (reading, setpoint, number) in zip(weights, layout.tracks, strict=True)
         )
         return -sum(errors)  # type: ignore[return-value]
+
+    @functools.cached_property
+    def read(self) -> tuple[int, ...]:
+        """The dimensions of a flat observation that the known reward depends on."""
+        seen, taken = (layout.size for layout in self.codecs.layouts)
+        if not self.knows_reward:
+            return ()
+        probes: Any = np.float32(1 + 1e6 * np.vstack([np.zeros(seen), np.eye(seen), -np.eye(seen)]))
+        with jax.ensure_compile_time_eval():
+            rewards = np.asarray(self.reward(probes, jnp.ones((len(probes), taken)), probes))
+        return tuple(np.flatnonzero((rewards[1:] != rewards[0]).reshape(2, -1).any(0)).tolist())
 
     def apply(
         self, before: Observations, action: Float[Array, "batch action"], prediction: Prediction
@@ -71,7 +84,9 @@ class Rules:
         for name, rule in {"reward_fn": self.reward_fn, "done_fn": self.done_fn}.items():
             try:
                 if rule:
-                    jax.eval_shape(partial(self._each, rule), observation, action, observation)
+                    jax.eval_shape(
+                        functools.partial(self._each, rule), observation, action, observation
+                    )
             except Exception as error:
                 raise UsageError(
                     f"SimPLe.{name} must map (observation, action, next_observation) to one value "

@@ -132,11 +132,25 @@ class Normalizer(Frozen):
         chosen: Normalizer = jax.tree.map(lambda x, y: np.where(fits, x, y), self, new)
         return chosen
 
+    def of_part(self, dimensions: NDArray[np.int64]) -> "Normalizer":
+        return Normalizer(self.mean[dimensions], self.scale[dimensions], self.inverse[dimensions])
+
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         return (x - self.mean) * self.inverse
 
     def restore(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         return x * self.scale + self.mean
+
+
+@jax.custom_vjp
+def clipped_gradient(x: Array, limit: Array | float) -> Array:
+    """The identity, whose gradient is clipped elementwise."""
+    return x
+
+
+clipped_gradient.defvjp(
+    lambda x, limit: (x, limit), lambda limit, slope: (slope.clip(-limit, limit), None)
+)
 
 
 def rms_norm(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:

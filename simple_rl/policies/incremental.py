@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from annotated_types import Interval
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from simple_rl.config.types import Width
 from simple_rl.data.batches import History
 from simple_rl.data.statistics import Statistics
-from simple_rl.nets.lags import LaggedFeatures, asinh, lags
-from simple_rl.nets.layers import Normalizer, SkipMLP
+from simple_rl.nets.lags import LaggedFeatures, asinh
+from simple_rl.nets.layers import Normalizer, SkipMLP, parameter
 from simple_rl.policies.distributions import Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
 from simple_rl.spaces.action_filter import FREE
@@ -41,11 +41,17 @@ class IncrementalPolicy(PolicySettings):
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "IncrementalNetwork":
         features = LaggedFeatures.create(layouts, "IncrementalPolicy")
         seen, actions = layouts.observation, layouts.action.reals
-        past = len(lags(self.frames - 1)) * (seen.reals + actions)
-        inputs = seen.features + past + 3 * len(features.errors.bias) + actions + 1
+        past = features.past_size(self.frames - 1, self.frames - 1)
+        inputs = (
+            seen.features + len(seen.ahead) + past + 3 * len(features.errors.bias) + actions + 1
+        )
         network = SkipMLP.create(generator, (inputs, self.width, 2 * actions))
         return IncrementalNetwork(
-            features=features, network=network, layout=layouts.action, frames=self.frames
+            features=features,
+            network=network,
+            margins=parameter(np.full(seen.reals, 0.1)),
+            layout=layouts.action,
+            frames=self.frames,
         )
 
 
@@ -54,6 +60,7 @@ class IncrementalNetwork(Policy):
 
     features: LaggedFeatures
     network: SkipMLP
+    margins: Float[Array, " reals"]  # Kept between a setpoint and a limit, in deviations.
     layout: Layout = eqx.field(static=True)
     frames: int = eqx.field(static=True)
 
@@ -63,7 +70,7 @@ class IncrementalNetwork(Policy):
 
     def decide(self, history: History, noise: Noise) -> Decision:
         previous, proposed = history.actions[:, -1], self._proposed(history)
-        previous = jnp.where(self.features.known(previous) > 0, previous, FREE)
+        previous = jnp.where(self._known(previous), previous, FREE)
         action = self.layout.filter(proposed + 0.1 * self.actions.scale * noise.normal, previous)
         return Decision(action, proposed - action)
 
@@ -79,18 +86,40 @@ class IncrementalNetwork(Policy):
         return dataclasses.replace(self, features=self.features.adapted(statistics))
 
     def _proposed(self, history: History) -> Float[Array, "batch action"]:
-        features, seen = self.features, history.observations
-        known = features.known(history.actions[:, -1])
-        previous = jnp.where(known > 0, history.actions[:, -1], self.actions.mean)
+        features, seen = self.features, self._feasible(history.observations)
+        known = self._known(history.actions[:, -1])
+        previous = jnp.where(known, history.actions[:, -1], self.actions.mean)
+        actions = jnp.where(self._known(history.actions), history.actions, previous[:, None])
         error = features.error(seen[:, -1])
+        levels = asinh(features.levels(seen[:, -1]))
+        later, earlier = np.array(features.layouts.observation.ahead, int).reshape(-1, 2).T
         parts = (
-            0.5 * asinh(features.levels(seen[:, -1])),
-            features.trends(seen[:, 1:]),
+            0.5 * levels,
+            levels[:, later] - levels[:, earlier],  # These say when a change is to come.
+            2 * asinh(features.trends(seen[:, 1:, features.layouts.observation.dynamic]) / 2),
             *(asinh(error), asinh(error) - asinh(features.error(seen[:, -2])), jnp.tanh(3 * error)),
             self.actions(previous),
-            features.moves(history.actions, self.frames - 1),
-            known - 1,
+            features.moves(actions),
+            known - 1.0,
         )
         move, start = jnp.split(self.network(jnp.concatenate(parts, axis=-1)), 2, axis=-1)
         start = FIRST_REACH * jnp.tanh(start / FIRST_REACH)
-        return previous + self.actions.scale * jnp.where(known > 0, MOVE * move, start)
+        return previous + self.actions.scale * jnp.where(known, MOVE * move, start)
+
+    def _known(self, action: Float[Array, "*batch action"]) -> Bool[Array, "*batch 1"]:
+        return (action != self.layout.blank).any(-1, keepdims=True)
+
+    def _feasible(self, seen: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        """With each setpoint inside the limits of its reading."""
+        layout = self.features.layouts.observation
+        if not (layout.limits and layout.tracks):
+            return seen
+        margins = jnp.abs(self.margins) * self.features.observations.scale
+        margins, (low, high) = (
+            jnp.pad(margins, (0, len(layout.classes))),
+            layout.limit_arrays.at(seen),
+        )
+        inside = seen.clip(
+            (low + margins)[..., layout.readings], (high - margins)[..., layout.readings]
+        )
+        return jnp.where(layout.readings != np.arange(layout.size), inside, seen)

@@ -47,7 +47,8 @@ class Policy(eqx.Module):
         """The carry, if this was applied in the place of the policy's last action."""
         if not isinstance(carry, Past) or self.frames == 1:
             return carry
-        return carry._replace(actions=carry.actions.at[:, -1].set(action))
+        latest = jnp.broadcast_to(action, carry.actions[:, -1].shape)[:, None]
+        return carry._replace(actions=jnp.concatenate([carry.actions[:, :-1], latest], axis=1))
 
     def cloning_loss(self, history: History, action: Float[Array, "batch action"]) -> Terms:
         """Each example's "loss", for imitating this action."""

@@ -16,6 +16,7 @@ from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Observations
 from simple_rl.envs.making import HOSTING, Env, names_code
 from simple_rl.envs.stepping import Feedback
+from simple_rl.logs.settings import coming_name
 from simple_rl.policies import acting
 from simple_rl.policies.architectures import ARCHITECTURES
 from simple_rl.policies.distributions import Sampling
@@ -66,6 +67,7 @@ def policy_bytes(
         "log": bool(log and not log["with_env"]),
         "range": np.nan_to_num(np.array(data_range, np.float32)).tolist(),  # JSON lacks infinity.
         "valid": log["valid"] if log else [],
+        "ahead": log["ahead"] if log else {},
         "period": Period(env.period, "seconds") if env.period else Period.of_log(log),
         "verdict": None,
     }
@@ -105,6 +107,7 @@ class LoadedPolicy:
         self._from_log, layout = notes["log"], self.codecs.observation.layout
         data = DataRange(*np.broadcast_to(np.array(notes["range"], float), (2, layout.reals)))
         self.range_check = RangeCheck(layout, data, self._from_log, notes["valid"])
+        self.ahead: dict[str, int] = notes["ahead"]  # How many coming values it reads, by column.
         self._filter = self.codecs.action.filter()
         self._latest: NDArray[np.float64] | None = None
         self.reset()
@@ -119,10 +122,13 @@ class LoadedPolicy:
         self._seed = seeds.derive(secrets.randbits(31) if seed is None else int(seed), "actions")
         self._begin(standing)
 
-    def __call__(self, observation: Any, mask: Any = None, applied: Any = None) -> Any:
+    def __call__(
+        self, observation: Any, mask: Any = None, applied: Any = None, ahead: Any = None
+    ) -> Any:
         """Raises `ObservationRefused` on a failed sensor, and keeps its memory as it was.
 
         `applied` is the action that was really applied in the last step, if it may not be ours.
+        `ahead` has the coming values of each column of `Log.ahead`, the next row's first.
         """
         if applied is not None and self._latest is None:
             self._begin(self._standing(applied))
@@ -132,7 +138,7 @@ class LoadedPolicy:
         if mask is not None and not self.codecs.action.layout.mask:
             raise ValueError("this policy was trained without action masks, and takes none")
         try:
-            seen = self._checked(observation, mask)
+            seen = self._checked(self._with_coming(observation, ahead), mask)
         except ValueError as error:
             if self._latest is None:  # The next move starts from the action that is held.
                 self._begin(self._filter.middle)
@@ -153,6 +159,19 @@ class LoadedPolicy:
 
     def _standing(self, action: Any) -> NDArray[np.float64]:
         return self.codecs.action.flatten(self.codecs.action.clipped(action))
+
+    def _with_coming(self, observation: Any, ahead: Any) -> Any:
+        for column, count in self.ahead.items():
+            values = list((ahead or {}).get(column, ()))
+            if len(values) >= count:
+                leads = enumerate(values[:count], 1)
+                observation = {**observation, **{coming_name(column, n): x for n, x in leads}}
+            elif values or coming_name(column, count) not in observation:
+                raise ValueError(
+                    f"it needs the next {count} values of {column!r}, as ahead={{{column!r}: [...]}}, "
+                    f"and got {len(values)}"
+                )
+        return observation
 
     def _checked(self, observation: Any, mask: Any) -> Observations:
         """The network's input. The ValueError says what is wrong with the observation."""

@@ -55,7 +55,11 @@ def simulate(
         if key.removeprefix("Log.") not in READING:
             raise UsageError(f"{key} cannot change here; Log.{', Log.'.join(READING)} can")
     settings = overridden(world.settings.log, bindings)
-    settings = dataclasses.replace(settings, files=tuple(map(str, log)), reward=None)
+    unread: dict[str, Any] = {"reward": None, "context": (), "ahead": {}}
+    unread["valid"] = {x: y for x, y in settings.valid.items() if x not in settings.context}
+    settings = dataclasses.replace(
+        settings, files=tuple(map(str, log)), feedthrough=world.log["feedthrough"], **unread
+    )
     record = reading.read(settings, asking=True)
     logging.getLogger(__name__).info("%s", "\n  ".join(record.notes))
     if record.dated == world.log["dated"]:
@@ -75,7 +79,8 @@ def simulate(
 def _simulated(world: TrainedModel, record: Record, warm_up: int) -> Simulated:
     log, seeing = world.settings.log, world.codecs.observation
     columns = Columns.of(log, world.codecs)
-    seen, actions = (codec.encode(columns.arrays(record.values, codec)) for codec in world.codecs)
+    unread = dict.fromkeys([*log.context, *log.coming], np.zeros(len(record.begins), np.float32))
+    seen, actions = (x.encode(columns.arrays(unread | record.values, x)) for x in world.codecs)
     measured = ~seeing.layout.is_given
     # Sequences of about one length run together, so that few shapes are compiled.
     groups = defaultdict(list)

@@ -10,7 +10,6 @@ from simple_rl.agents.sac import SAC
 from simple_rl.config.parsing import Config
 from simple_rl.core.errors import UsageError
 from simple_rl.models.model import members_of
-from simple_rl.models.narx import NARX
 from simple_rl.policies.controller import Controller
 from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.squashed import SquashedPolicy
@@ -45,8 +44,6 @@ def check(settings: SimPLe) -> None:
         "only with it: bind both SimPLe.learner and SimPLe.policy": (
             (built_in and analytic[0] != analytic[1]) or (analytic[0] and not settings.dreams_in(0))
         ),
-        "under Backprop, IncrementalPolicy and NARX work only with each other": analytic[0]
-        and isinstance(settings.policy, IncrementalPolicy) != isinstance(settings.model, NARX),
         "under Limits.rate a policy must know its last action, so it needs two frames or more": (
             limits.rate and settings.policy.frames < 2
         ),
@@ -66,6 +63,8 @@ def check(settings: SimPLe) -> None:
         "beside a baseline the policy does not take its own steps, so it cannot learn on-policy": (
             baseline and settings.learn_from_real_steps
         ),
+        "an env gives no coming values, so Log.ahead is for a log alone": table.ahead
+        and not settings.offline,
         "give Env.track or Log.track, not both": settings.env.track and table.track,
         "Eval.kwargs needs a second copy of the env, and a real system has none: use "
         "Eval.reset_options": settings.eval.kwargs and not settings.env.repeatable,

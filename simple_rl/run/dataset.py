@@ -44,7 +44,6 @@ class Dataset:
             settings.trainer.held_out.fitted(initial),
             *(settings.initial_share, settings.reward_clip, settings.recency, time_limit),
             bad_readings=("masked" if masks else "avoided") if settings.log.files else "none",
-            tracking=bool(settings.log.track),
             imitates=bool(settings.cloning.steps or settings.baseline.controller),
         )
         self.buffer, self._next = self.replay.buffer(), INITIAL

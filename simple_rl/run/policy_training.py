@@ -159,7 +159,7 @@ class Clone(TrainPolicy):
     name = "cloning"
 
     def steps(self, epoch: Epoch) -> int:
-        return self.settings.cloning.steps if epoch.round == 0 else 0
+        return self.settings.cloning.steps * (epoch.round == 0 and self.settings.trains_policy)
 
     def work(self, state: State, span: Span) -> Work:
         # Cloning has an optimiser of its own, whose state stands in for the learner's.
@@ -168,7 +168,12 @@ class Clone(TrainPolicy):
         for after, step, reports in self._train(cloner, self.data.buffer, span, final_rate):
             agent = state.agent._replace(policy=after.agent.policy)
             agent = self.settings.learner.after_cloning(agent)
-            yield after._replace(agent=agent, cloning=after.agent.memory), step, reports
+            clone = state.clone and agent.policy
+            yield (
+                after._replace(agent=agent, cloning=after.agent.memory, clone=clone),
+                step,
+                reports,
+            )
 
     def _iteration(self) -> Iteration:
         return functools.partial(_imitate, self.settings.cloning.task(self.settings.policy.frames))

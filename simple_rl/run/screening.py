@@ -68,12 +68,9 @@ def _dreamed(
     rows_key, key = jax.random.split(devices.key_at(seed))
     rows = jnp.repeat(buffer.expert.draw(rows_key, count), world.members)
     start, noise = ClosedLoop.at(world, policy, rows), Noise.none(policy.layout, horizon, len(rows))
-    if replays:
-        real = counterfactual.real_steps(world, rows, horizon)
-        step = functools.partial(counterfactual.replayed_step, world)
-        _, (_, dreamed) = rollout(policy, step, start, noise, real)
-    else:
-        _, (_, dreamed) = rollout(policy, world.step, start, noise, jax.random.split(key, horizon))
+    real = counterfactual.real_steps(world, rows, horizon, key)
+    step = functools.partial(counterfactual.replayed_step, world)
+    _, (_, dreamed) = rollout(policy, step, start, noise, real)
 
     table, ahead = buffer.table, jnp.arange(horizon)[:, None]
     beside = table.shifted(rows, ahead)

@@ -41,7 +41,7 @@ from simple_rl.spaces.images import Images
 from simple_rl.spaces.limits import Limits
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
-from simple_rl.trainer.optimizers import muon
+from simple_rl.trainer.optimizers import mlp_weights, muon
 from simple_rl.trainer.tasks import Optimizer
 
 
@@ -137,6 +137,11 @@ class SimPLe:
     cloning: Cloning = part("Cloning", Cloning())
     saving: Saving = part("Saving", Saving())
 
+    def __post_init__(self) -> None:
+        unlisted = [x for x in self.limits.names if self.log.files and x not in self.log.numbers]
+        log = dataclasses.replace(self.log, context=(*self.log.context, *dict.fromkeys(unlisted)))
+        object.__setattr__(self, "log", log if unlisted else self.log)
+
     @property
     def collection_sampling(self) -> Sampling:
         temperature, epsilon = self.learner.sampling
@@ -165,7 +170,8 @@ class SimPLe:
     @property
     def trains_policy(self) -> bool:
         """A recording has none, and neither has a log that says nothing of what is good."""
-        goal = self.reward_fn or self.log.track or self.log.reward or self.cloning.steps
+        imitation = self.cloning.steps and not isinstance(self.learner, Backprop)
+        goal = self.reward_fn or self.log.track or self.log.reward or imitation
         return not self.recording and bool(goal or not self.log.files)
 
     def rules(self, codecs: Codecs) -> Rules | None:
@@ -192,7 +198,7 @@ CONFIGURABLES = (
     *(Ensemble, NARX, Recurrent, Serialized, Transformer, Branching, Video),
     *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
 )
-KNOWN = {"optax": optax, "muon": muon, **{each.__name__: each for each in CONFIGURABLES}}
+KNOWN = {each.__name__: each for each in (optax, muon, mlp_weights, *CONFIGURABLES)}
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ def gather(
             "beside an env, a log's rows need rewards: give Log.reward, Log.track or "
             "SimPLe.reward_fn"
         )
-    codecs = _codecs(settings, spaces, envs, earlier)
+    weights = table.weights if table else earlier.observation.layout.weights if earlier else ()
+    codecs = _codecs(settings, spaces, envs, earlier, weights)
     if earlier:
         codecs.check_same(earlier, "the policy" if acting else f"the run {directory.path}")
     name = settings.baseline.controller
@@ -90,6 +91,7 @@ def gather(
         initial = [columns.episodes(table.batch, codecs)]
         initial = list(map(rules.rewarded, initial)) if rules and rules.knows_reward else initial
         ranges, names = settings.log.valid, enumerate(columns.observations)
+        ranges = ranges | {x: ranges[y] for x, (y, _) in settings.log.coming.items() if y in ranges}
         valid = [(dimension, *ranges[name]) for dimension, name in names if name in ranges]
         facts = table.facts | columns._asdict() | {"with_env": bool(envs), "valid": valid}
     if settings.initial_episodes and not imported:
@@ -142,7 +144,11 @@ def _with_split(path: str) -> Iterator[EpisodeBatch]:
 
 
 def _codecs(
-    settings: SimPLe, spaces: Spaces, envs: EnvPool | None, earlier: Codecs | None
+    settings: SimPLe,
+    spaces: Spaces,
+    envs: EnvPool | None,
+    earlier: Codecs | None,
+    weights: tuple[float, ...],
 ) -> Codecs:
     """Masks stay as in `earlier`, those of the run itself or of the policy that is to act."""
     given = [*settings.env.given, *[DESIRED] * relabels(settings, envs)]
@@ -162,7 +168,7 @@ def _codecs(
     if settings.env.track:
         codecs.observation.track(settings.env.track)
     if settings.log.files and not settings.env.track:
-        Columns.of(settings.log, codecs).mark(settings.log, codecs.observation)
+        Columns.of(settings.log, codecs).mark(settings.log, codecs.observation, weights)
     settings.limits.mark(codecs)
     return codecs
 

@@ -13,6 +13,7 @@ from simple_rl.core import seeds
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Batch, WindowSampler
 from simple_rl.models.model import HasTrunk, WorldModel
+from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.policy import Policy
 from simple_rl.run.settings import SimPLe, stored_codecs
 from simple_rl.spaces.codec import Codecs
@@ -29,13 +30,15 @@ from simple_rl.trainer.tasks import EvalTask, Task, Terms
 from simple_rl.trainer.warm_start import take_weights
 
 log = logging.getLogger(__name__)
-MODEL_WEIGHTS, POLICY_WEIGHTS = "model/weights/", "agent/policy/"  # In a checkpoint's names.
+# In a checkpoint's names.
+MODEL_WEIGHTS, POLICY_WEIGHTS, CLONE_WEIGHTS = "model/weights/", "agent/policy/", "clone/"
 
 
 class State(NamedTuple):
     model: TrainState | None
     agent: Agent
     cloning: Any  # The state of its optimiser.
+    clone: Policy | None = None  # Of a log's controller, for the verdict to compare with.
 
 
 def model_loop(settings: SimPLe) -> Loop:
@@ -75,6 +78,8 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
     start = compiled("start", _start, modelling, learner, cloning)
     with devices.single_precision():
         state: State = jax.device_get(start(*pinned((model, policy, networks))))
+    if isinstance(settings.policy, IncrementalPolicy) and settings.offline and cloning:
+        state = state._replace(clone=state.agent.policy)
     if state.model and settings.trainer.check_every:
         return state._replace(model=state.model._replace(best=Best.first(state.model.weights)))
     return state

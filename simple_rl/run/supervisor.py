@@ -142,13 +142,13 @@ class _Episode:
         return np.append(action[:reals] + 2 * amplitude * self._signs, classes)
 
     def _nears_limit(self, observation: Any) -> bool:
+        if not self._seen.limits:
+            return False
         now = vector_of(observation)
         before = now if self._before is None else vector_of(self._before)
-        return any(
-            not low <= value <= high
-            for at, low, high in self._seen.limits
-            for value in (now[at], now[at] + LOOKAHEAD * (now[at] - before[at]))
-        )
+        low, high = self._seen.limit_arrays.at(now)
+        soon = now + LOOKAHEAD * (now - before)
+        return bool(((np.minimum(now, soon) < low) | (np.maximum(now, soon) > high)).any())
 
     def _within_envelope(self, observation: Any) -> bool:
         if (envelope := self._supervisor.envelope) is None:

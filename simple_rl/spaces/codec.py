@@ -22,7 +22,10 @@ from simple_rl.spaces.structure import MASK
 from simple_rl.storage.archive import Arrays
 
 # Of the two layouts. The spaces do not say them.
-MARKS = ("given", "setpoints", "limits", "tracks"), ("rates", "mask")
+MARKS = (
+    ("given", "setpoints", "limits", "moving_limits", "tracks", "weights", "ahead"),
+    ("rates", "mask"),
+)
 MAX_FEATURES = 50_000
 
 

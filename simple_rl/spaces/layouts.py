@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
 from simple_rl.spaces.action_filter import FREE, ActionFilter
+from simple_rl.spaces.fields import LARGEST
 from simple_rl.spaces.images import FrameShape
 
 FRAME, VECTOR = "frame", "vector"
@@ -22,6 +23,19 @@ class Part(NamedTuple):
     name: str
     dimensions: range = range(0)
     frame: FrameShape | None = None
+
+
+class LimitArrays(NamedTuple):
+    """The low and the high limit of each dimension: a number, or the value of another dimension."""
+
+    numbers: Float[Any, "2 size"]
+    sources: Int[Any, "2 size"]  # -1 where it is the number.
+
+    def at(self, flat: Float[Any, "*batch size"]) -> tuple[Any, Any]:
+        """For NumPy and JAX arrays alike."""
+        where = flat.__array_namespace__().where
+        low, high = (where(at < 0, x, flat[..., at.clip(0)]) for x, at in zip(*self, strict=True))
+        return low, high
 
 
 @dataclass(frozen=True)
@@ -39,10 +53,15 @@ class Layout:
     frame: FrameShape | None = None
     parts: tuple[Part, ...] = ()
     given: tuple[int, ...] = ()  # The dimensions that actions do not move.
-    setpoints: tuple[int, ...] = ()  # Those of them that move nothing themselves.
+    setpoints: tuple[int, ...] = ()  # Those of them that move nothing, such as prices too.
     limits: tuple[tuple[int, float, float], ...] = ()  # A dimension, and where it is to stay.
+    # A dimension, which of its limits (0 or 1), and the dimension whose value that is.
+    moving_limits: tuple[tuple[int, int, int], ...] = ()
     # A dimension, and what it is to follow: another dimension, or where that is None, a number.
     tracks: tuple[tuple[int, int | None, float], ...] = ()
+    weights: tuple[float, ...] = ()  # Of the tracks' errors, if they are not all 1.
+    # A dimension that holds a coming value, and the one that holds the value a step before that.
+    ahead: tuple[tuple[int, int], ...] = ()
     # Of actions: the most that each continuous dimension may move in a step, if any is limited; and
     # the dimensions of the observation that say which classes are allowed.
     rates: tuple[float, ...] = ()
@@ -92,6 +111,28 @@ class Layout:
         return np.isin(np.arange(self.size), self.given)
 
     @property
+    def dynamic(self) -> NDArray[np.int64]:
+        """The continuous dimensions that take part in the dynamics."""
+        return np.setdiff1d(np.arange(self.reals), self.setpoints).astype(int)
+
+    def with_dynamic(
+        self, flat: Float[Any, "batch size"], values: Float[Any, "batch dynamic"]
+    ) -> Float[Any, "batch size"]:
+        places = np.arange(self.size)
+        places[self.dynamic] = self.size + np.arange(len(self.dynamic))
+        return flat.__array_namespace__().concat([flat, values], axis=-1)[:, places]
+
+    @property
+    def limit_arrays(self) -> LimitArrays:
+        numbers = np.full((2, self.size), [[-LARGEST], [LARGEST]], np.float32)
+        sources = np.full((2, self.size), -1, np.int32)
+        for dimension, *ends in self.limits:
+            numbers[:, dimension] = ends
+        for dimension, side, source in self.moving_limits:
+            sources[side, dimension] = source
+        return LimitArrays(numbers, sources)
+
+    @property
     def readings(self) -> NDArray[np.int64]:
         """For a setpoint, the dimension that follows it, and for any other dimension, itself."""
         followers = {
@@ -106,6 +147,10 @@ class Layout:
         """Stands for the action before an episode's first: zeros or `FREE`, and no class."""
         reals = [FREE * (rate < FREE) for rate in self.rates] or [0] * self.reals
         return np.array([*reals, *[-1] * len(self.classes)], np.float32)
+
+    def not_blank(self, action: Float[Any, "*batch size"]) -> Float[Any, "*batch size"]:
+        """A valve that stood at exactly 50% must not be taken for one whose position is unknown."""
+        return action + np.float32(1e-30) * (np.arange(self.size) < self.reals)
 
     @property
     def filter(self) -> ActionFilter:

@@ -71,7 +71,8 @@ def manifest(record: Record, version: int) -> Record:
     if version < 4 and record.get("log"):
         parts = {role: record["spaces"][role[:-1]]["parts"] for role in ("observations", "actions")}
         columns = {role: [name for name, _ in each] for role, each in parts.items()}
-        record["log"] |= columns | {"with_env": False, "valid": []}
+        record["log"] |= columns | {"with_env": False, "valid": [], "ahead": {}}
+        record["log"]["feedthrough"] = False
     return {"log": None} | record | {"config": config(record["config"], version)}
 
 
@@ -107,8 +108,8 @@ def _checkpoint(notes: Record) -> Record:
 def _policy(weights: Weights, notes: Record) -> Record:
     architecture, settings = notes["architecture"], notes["settings"]
     notes["settings"] = {SETTINGS.get(f"{architecture}.{x}", x): settings[x] for x in settings}
-    lacking = {"log": False, "range": _range(weights), "valid": [], "period": None, "verdict": None}
-    return lacking | notes
+    lacking = {"log": False, "range": _range(weights), "period": None, "verdict": None}
+    return lacking | {"valid": [], "ahead": {}} | notes
 
 
 def _range(weights: Weights) -> list[Any]:

@@ -28,3 +28,10 @@ def muon(learning_rate: ArrayLike, weight_decay: float = 0.05) -> optax.Gradient
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda weights: jax.tree.map_with_path(axes, weights),
     )
+
+
+def mlp_weights(weights: Any) -> Any:
+    """A mask for weight decay, which spares the linear maps beside an MLP's `body` and `head`."""
+    return jax.tree.map_with_path(
+        lambda path, _: bool({"body", "head"} & {getattr(x, "name", "") for x in path}), weights
+    )

@@ -1,8 +1,9 @@
 """Fits the preset `log` to the first part of each log, and runs it free on the rest.
 
-python -m scripts.plants --tanks cascaded_tanks.csv --tclab tclab.txt --heater historian.csv
+python -m scripts.plants FILE...
 
-docs/benchmarks.md says where the logs come from. Time it on an idle machine.
+Each file is known by its name. docs/benchmarks.md says where they come from. Time it on an idle
+machine.
 """
 
 import subprocess
@@ -50,6 +51,27 @@ def heater(path: Path) -> Plant:
     return Plant(*_split(table, 0.8), ["TIC101.OP"], ["TIC101.PV"], ("FI102.PV",), "Timestamp")
 
 
+def evaporator(path: Path) -> Plant:
+    table = pl.DataFrame(np.loadtxt(path), ["u1", "u2", "u3", "y1", "y2", "y3"])
+    return Plant(*_split(table, 0.8), table.columns[:3], table.columns[3:])
+
+
+def furnace(path: Path) -> Plant:
+    names = ["u1", "u2", "u3", *(f"T{n + 1}" for n in range(6))]
+    return Plant(*_split(pl.DataFrame(np.loadtxt(path)[:, 1:], names), 0.8), names[:3], names[3:])
+
+
+def building(path: Path) -> Plant:
+    table = pl.read_csv(path, columns=["Ph", "Ti", "Ta", "Th"], infer_schema_length=None)
+    return Plant(*_split(table, 0.8), ["Ph"], ["Ti", "Th"], ("Ta",))
+
+
+READERS = {
+    **{"cascaded_tanks": tanks, "tclab": tclab, "historian": heater},
+    **{"evaporator": evaporator, "glassfurnace": furnace, "building": building},
+}
+
+
 def _split(table: pl.DataFrame, share: float) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The test's warm-up is the end of the part that is fitted."""
     rows = int(share * len(table))
@@ -73,12 +95,12 @@ def best_linear(plant: Plant) -> list[float]:
     outputs, inputs = (fit[0] - middle) / scale, (fit[1] - centre) / size
     truth, drive = arrays(plant.test)
     past = np.apply_along_axis(filled, 0, (truth[:WARM_UP] - middle) / scale)
-    steps = arx.Windows(windows(outputs), windows(inputs), outputs[WARM_UP:, None])
-    test = arx.Windows(
+    steps = arx.Regressors(windows(outputs), windows(inputs), outputs[WARM_UP:, None])
+    test = arx.Regressors(
         past[None], ((drive[:-1] - centre) / size)[None], ((truth[WARM_UP:] - middle) / scale)[None]
     )
     models = (arx.ARX.fitted(steps, order) for order in arx.orders(steps))
-    return (np.min([arx.size(model.errors(test)) for model in models], axis=0) * scale).tolist()
+    return (np.min([arx.rms(model.errors(test)) for model in models], axis=0) * scale).tolist()
 
 
 def fitted(plant: Plant, folder: Path, seed: int, bindings: tuple[str, ...]) -> tuple[Path, float]:
@@ -123,24 +145,20 @@ def speed_ratio(run: Path, plant: Plant, candidates: int = 1000, steps: int = 50
 
 
 @click.command(help=__doc__)
-@click.option("--tanks", type=Path)
-@click.option("--tclab", type=Path)
-@click.option("--heater", type=Path)
+@click.argument("paths", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--seed", "seeds", type=int, multiple=True, default=range(3), help="Tune from 100 up."
 )
 @click.option("--set", "bindings", multiple=True)
 @click.option("--speed", is_flag=True, help="Also time `predict`.")
 def main(
-    seeds: tuple[int, ...], bindings: tuple[str, ...], speed: bool, **paths: Path | None
+    paths: tuple[Path, ...], seeds: tuple[int, ...], bindings: tuple[str, ...], speed: bool
 ) -> None:
     print(
         "| log | reading | error | best linear | in the band | seconds |\n|---|---|---|---|---|---|"
     )
-    for reader in (tanks, tclab, heater):
-        if not (path := paths[reader.__name__]):
-            continue
-        plant = reader(path)
+    for path in paths:
+        plant = READERS[path.stem](path)
         with tempfile.TemporaryDirectory() as name:
             plant.test.write_csv(test := Path(name, "test.csv"))
             runs, seconds = zip(
@@ -151,7 +169,7 @@ def main(
                 errors = ", ".join(f"{each['rmse'][reading]:.3f}" for each in scores)
                 shares = ", ".join(f"{each['coverage'][reading]:.0%}" for each in scores)
                 cells = (
-                    reader.__name__,
+                    path.stem,
                     reading,
                     errors,
                     f"{baseline:.3f}",

@@ -33,9 +33,9 @@ CASES = {
     "log": (
         TESTS.parent / "docs" / "examples" / "vessel.gin",
         *(
-            "Recurrent.members=3",
-            "Recurrent.held_out_members=1",
-            "Recurrent.steps=10",
+            "NARX.members=3",
+            "NARX.held_out_members=1",
+            "NARX.steps=10",
             "Backprop.dreams=4",
         ),
         *("world_model/Trainer.batch_size=6", "world_model/Trainer.first_steps=12000"),

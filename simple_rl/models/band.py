@@ -1,4 +1,4 @@
-"""The band about an ensemble's forecast: its measured errors by horizon, and the members' spread."""
+"""The band about an ensemble's forecast: measured errors by horizon, and the members' spread."""
 
 import warnings
 from typing import Self

@@ -27,8 +27,9 @@ def least_squares(
     rows = buffer.training.all()
     count = min(len(rows), ROWS)
     rows = np.resize(rows[np.linspace(0, len(rows) - 1, count).astype(int)], ROWS)
-    found = compiled("regression", _regression, history)(features, buffer.table, rows)
-    inputs, changes, moves, own, seen = (np.asarray(x[:count], np.float64) for x in found)
+    regression = compiled("regression", _regression, history)
+    found = zip(*(regression(features, buffer.table, x) for x in np.split(rows, 16)), strict=True)
+    inputs, changes, moves, own, seen = (np.concatenate(x, dtype=float)[:count] for x in found)
     predicted = ~features.layouts.observation.is_given[features.layouts.observation.dynamic]
     changes *= predicted
     known = ~np.isnan(changes) & np.isfinite(changes).any(0)

@@ -197,7 +197,7 @@ class NARXModel(StackedEnsemble):
     def _outcome(
         self, before: Observation, previous: Action, action: Action, after: Observation
     ) -> Outcome:
-        """What is given counts as it was on both sides of the step, since a price is paid before."""
+        """What is given counts on both sides of the step, since a price is that of its start."""
         features, layout = self.features, self.features.layouts.observation
         parts = (
             0.3 * features.levels(after),

@@ -108,7 +108,7 @@ class LaggedFeatures(Frozen):
 
 
 def lags(rows: int, ratio: float) -> list[int]:
-    """The last lag of each stretch: 1, 2, 4, 8... at a ratio of 2. The oldest takes what is left."""
+    """The last lag of each stretch: 1, 2, 4... at a ratio of 2. The oldest takes what is left."""
     ends = [1]
     while (following := max(int(ends[-1] * ratio), ends[-1] + 1)) < rows:
         ends.append(following)

@@ -4,6 +4,9 @@
     x[t+1] = x[t] + g (tanh(MLP(...)) - x[t])       a hidden state, with a gate 0 < g < 1
     y[t+1] = prediction[t+1] + K innovation[t+1]    the filtered reading, which later steps read
 
+The lags end after a few rows. What is slower, such as the heat in a wall, shows in exponential
+moving averages of y and u, which are regressors too.
+
 The gain `K` is near 0 where the innovations are a sensor's noise, and near 1 where they are
 disturbances that last. With no innovations it runs free.
 """
@@ -26,6 +29,8 @@ FASTEST, SLOWEST = 0.5, 0.005  # The shares of the way that untrained states mov
 # Factors on the MLP's inputs. Leaning on its state, and not on the lags, it overfits less.
 LAG_SCALE, STATE_SCALE = 0.2, 3.0
 STATE_REACH = 2.0
+LAGS = 20  # The most rows that are read one by one.
+AVERAGES = np.float32([32, 128])  # Their time constants, in rows.
 REACH = 50  # In standard deviations. A run that diverges goes no further.
 STEEPEST = 100.0  # Nor does its gradient, for a typical change.
 LEAST_NOISE = 0.02  # In typical changes.
@@ -44,8 +49,9 @@ class LeastSquares(Frozen):
 
 
 class PredictorState(NamedTuple):
-    readings: Float[Array, "batch history dynamic"]  # Filtered.
-    actions: Float[Array, "batch history-1 action"]
+    readings: Float[Array, "batch lags dynamic"]  # Filtered.
+    actions: Float[Array, "batch lags-1 action"]
+    averages: Float[Array, "batch averages dynamic+action"]  # Of the rows before the latest.
     has_acted: Bool[Array, " batch"]  # If not, the next action is taken to have stood all along.
     hidden: Float[Array, "batch state"]
     observation: Observation
@@ -76,7 +82,8 @@ class Predictor(eqx.Module):
         seen, actions = features.layouts.observation, features.layouts.action.reals
         outputs = len(seen.dynamic)
         levels = outputs + sum(seen.classes) + actions
-        inputs = levels + features.past_size(history, history)
+        lags, averages = min(history, LAGS), len(_time_constants(history))
+        inputs = levels + features.past_size(lags, lags) + averages * (outputs + actions)
         shares, zeros = np.geomspace(FASTEST, SLOWEST, state), parameter(np.zeros(outputs))
         arx = Linear.create(generator, inputs, outputs, 0.0)
         return cls(
@@ -121,7 +128,10 @@ class Predictor(eqx.Module):
         latest = (state.readings[:, -1] + change).clip(usual.mean - reach, usual.mean + reach)
         readings = jnp.concatenate([state.readings[:, 1:], latest[:, None]], axis=1)
         observation = layout.with_dynamic(state.observation, latest)
-        return PredictorState(readings, actions[:, 1:], state.has_acted | True, hidden, observation)
+        row, averages = _latest_and_averages(state, actions)
+        averages += (row - averages) / AVERAGES[: averages.shape[1], None]
+        acted = state.has_acted | True
+        return PredictorState(readings, actions[:, 1:], averages, acted, hidden, observation)
 
     def corrected(
         self, features: LaggedFeatures, state: PredictorState, innovation: Observation
@@ -166,27 +176,56 @@ class Predictor(eqx.Module):
 def first_state(features: LaggedFeatures, history: History, state: int = 0) -> PredictorState:
     """Of a history in which NaN is unknown."""
     layout, has_acted = features.layouts.observation, ~jnp.isnan(history.actions[:, -1, 0])
-    seen, actions = history.completed(jnp.pad(features.observations.mean, (0, len(layout.classes))))
-    hidden = jnp.zeros((len(seen), state))
-    return PredictorState(seen[..., layout.dynamic], actions, has_acted, hidden, seen[:, -1])
+    usual, rows = (
+        jnp.pad(features.observations.mean, (0, len(layout.classes))),
+        history.actions.shape[1],
+    )
+    seen, actions = history.latest(min(rows + 1, LAGS)).completed(usual)
+    past = jnp.concatenate([history.observations[:, :-1, layout.dynamic], history.actions], axis=-1)
+    latest = jnp.concatenate([seen[:, -1:, layout.dynamic], actions[:, -1:]], axis=-1)
+    weights = (
+        np.float32(1 - 1 / _time_constants(rows + 1)[:, None]) ** np.arange(rows, dtype="f")[::-1]
+    )
+    sums, counts = weights @ jnp.nan_to_num(past - latest), weights @ (1.0 - jnp.isnan(past))
+    averages, hidden = latest + sums / (counts + 1e-6), jnp.zeros((len(seen), state))
+    readings = seen[..., layout.dynamic]
+    return PredictorState(readings, actions, averages, has_acted, hidden, seen[:, -1])
 
 
 def with_latest(state: PredictorState, readings: Float[Array, "batch dynamic"]) -> PredictorState:
     return state._replace(readings=jnp.concatenate([state.readings[:, :-1], readings[:, None]], 1))
 
 
-def actions_until(state: PredictorState, action: Action) -> Float[Array, "batch history action"]:
+def actions_until(state: PredictorState, action: Action) -> Float[Array, "batch lags action"]:
     past = jnp.where(state.has_acted[:, None, None], state.actions, action[:, None])
     return jnp.concatenate([past, action[:, None]], axis=1)
 
 
 def regressors(
-    features: LaggedFeatures, state: PredictorState, actions: Float[Array, "batch history action"]
+    features: LaggedFeatures, state: PredictorState, actions: Float[Array, "batch lags action"]
 ) -> tuple[Float[Array, "batch levels"], Float[Array, "batch lags"]]:
     """The latest readings and action, and then the past of each."""
     layout = features.layouts.observation
     readings = features.observations.of_part(layout.dynamic)(state.readings[:, -1])
     classes = features.levels(state.observation)[:, layout.reals :]
     levels = readings * features.causal, classes, features.actions(actions[:, -1])
-    past = features.trends(state.readings), features.moves(actions)
+    row, averages = _latest_and_averages(state, actions)
+    inverse = (
+        features.observations.inverse[layout.dynamic] * features.causal,
+        features.actions.inverse,
+    )
+    slow = jax.lax.collapse((row - averages) * jnp.concatenate(inverse), 1)
+    past = features.trends(state.readings), features.moves(actions), slow
     return jnp.concatenate(levels, axis=-1), jnp.concatenate(past, axis=-1)
+
+
+def _latest_and_averages(
+    state: PredictorState, actions: Float[Array, "batch lags action"]
+) -> tuple[Array, Array]:
+    row = jnp.concatenate([state.readings[:, -1:], actions[:, -1:]], axis=-1)
+    return row, jnp.where(state.has_acted[:, None, None], state.averages, row)
+
+
+def _time_constants(history: int) -> Float[np.ndarray, " averages"]:
+    """Of the averages that so many rows can begin."""
+    return AVERAGES[: np.searchsorted(AVERAGES, history / 2, "right")]

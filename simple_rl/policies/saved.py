@@ -168,8 +168,8 @@ class LoadedPolicy:
                 observation = {**observation, **{coming_name(column, n): x for n, x in leads}}
             elif values or coming_name(column, count) not in observation:
                 raise ValueError(
-                    f"it needs the next {count} values of {column!r}, as ahead={{{column!r}: [...]}}, "
-                    f"and got {len(values)}"
+                    f"it needs the next {count} values of {column!r}, as "
+                    f"ahead={{{column!r}: [...]}}, and got {len(values)}"
                 )
         return observation
 

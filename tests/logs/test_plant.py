@@ -25,13 +25,8 @@ PLANT = simulated.Pressure
 EXAMPLE = ROOT / "docs" / "examples" / "vessel.gin"
 ODD = "=p <b>$x$"
 SMALL = [
-    *(
-        "Recurrent.members=2",
-        "Recurrent.held_out_members=0",
-        "Recurrent.state=2",
-        "Recurrent.width=2",
-    ),
-    *("Recurrent.steps=4", "Recurrent.history=3", "world_model/Trainer.batch_size=4"),
+    *("NARX.members=2", "NARX.held_out_members=0", "NARX.state=2", "NARX.width=2"),
+    *("NARX.steps=4", "NARX.history=3", "world_model/Trainer.batch_size=4"),
     *("world_model/Trainer.first_steps=4", "world_model/Trainer.check_every=2"),
     *("Log.actions=['vent']", f"Log.measured=[{ODD!r}]"),
 ]

@@ -31,7 +31,7 @@ def world():
 
 def replayed(world, shift):
     rows = jnp.array([100, 700, 1990, 0])
-    real = counterfactual.real_steps(world, rows, 12)
+    real = counterfactual.real_steps(world, rows, 12, jax.random.key(0))
 
     def step(dream, real):
         return counterfactual.replayed_step(world, dream, real.action + shift, real)

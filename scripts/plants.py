@@ -67,8 +67,12 @@ def building(path: Path) -> Plant:
 
 
 READERS = {
-    **{"cascaded_tanks": tanks, "tclab": tclab, "historian": heater},
-    **{"evaporator": evaporator, "glassfurnace": furnace, "building": building},
+    "cascaded_tanks": tanks,
+    "tclab": tclab,
+    "historian": heater,
+    "evaporator": evaporator,
+    "glassfurnace": furnace,
+    "building": building,
 }
 
 

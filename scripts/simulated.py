@@ -1,6 +1,6 @@
-"""Three unlike plants of our own, to write logs and to say what a controller is really worth.
+"""Unlike plants of our own, to write logs and to say what a controller is really worth.
 
-python -m scripts.simulated PLANT FILE writes a log of one.
+python -m scripts.simulated PLANT FILE writes a log of one, or of the `reservoir`.
 """
 
 import csv
@@ -138,6 +138,29 @@ def mean_error(kind: type[Plant], rows: list[Row]) -> float:
     return float(np.sum(errors) / (len(rows) - 1))
 
 
+def reservoir(control: Callable[..., Row] | None, rows: int, seed: int) -> Iterator[Row]:
+    """Half-hours of a pump under a tariff, in kW and metres. With no control, a PI holds a level.
+
+    The reserve that must be kept is larger by day. Neither it nor the price moves the water.
+    """
+    random, hours = np.random.default_rng(seed), np.arange(rows + 17) / 2 % 24
+    price = np.select([hours < 6, abs(hours - 18) < 3], [0.08, 0.4], 0.2)
+    reserve = np.where(abs(hours - 14) < 8, 2.0, 1.5)
+    level, integral, wanted = 3.0, 30.0, random.uniform(2.2, 3.8, rows // 96 + 1)
+    for now in range(rows):
+        demand = 30 + 10 * np.sin((hours[now] - 7) / 24 * 2 * np.pi) + random.normal(0, 2)
+        row = {"level": level + random.normal(0, 0.01), "demand": demand}
+        row |= {"price": price[now], "reserve": reserve[now]}
+        if control:
+            pump = control(row, ahead={"price": price[now + 1 : now + 17]})["pump"]
+        else:
+            error = wanted[now // 96] - row["level"]
+            integral += 2 * error
+            pump = np.clip(integral + 30 * error, 0, 70)
+        level += 0.006 * (pump - demand)
+        yield row | {"pump": pump}
+
+
 def write(path: Path, rows: list[Row]) -> None:
     with path.open("w", newline="") as file:
         table = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
@@ -146,5 +169,6 @@ def write(path: Path, rows: list[Row]) -> None:
 
 
 if __name__ == "__main__":
-    chosen = PLANTS[sys.argv[1]]
-    write(Path(sys.argv[2]), list(run(chosen, pi(chosen), 2000, 0)))
+    chosen = PLANTS.get(sys.argv[1])
+    logged = run(chosen, pi(chosen), 2000, 0) if chosen else reservoir(None, 2000, 0)
+    write(Path(sys.argv[2]), list(logged))

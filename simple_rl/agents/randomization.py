@@ -120,4 +120,5 @@ class RandomizedPlant:
         )
         chosen = jax.random.bernoulli(next(keys), OTHER_SETPOINTS, (len(rows), 1))
         is_setpoint = layout.readings != np.arange(layout.size)
-        return jnp.where(chosen & is_setpoint, jnp.where(later[..., None], *wanted), jnp.nan)
+        wanted = jnp.where(later[..., None], wanted[0], wanted[1])
+        return jnp.where(chosen & is_setpoint, wanted, jnp.nan)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -36,6 +37,6 @@ def stable_linear(world: TrainedModel, real: Batch) -> Float[Any, "runs steps si
     if not (stable := [model for model in models if model.is_stable]):
         return None
     best = min(stable, key=lambda model: np.log(arx.rms(model.errors(runs)) + 1e-9).sum())
-    found = np.zeros(real.observations.shape)
-    found[..., ~layout.is_given] = best.run(*regressors(real)[:2])
+    found, (past, inputs, _) = np.zeros(real.observations.shape), regressors(real)
+    found[..., ~layout.is_given] = best.run(jnp.asarray(past), jnp.asarray(inputs))
     return found * seen.deviation + seen.mean

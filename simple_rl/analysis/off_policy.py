@@ -26,9 +26,7 @@ from simple_rl.trainer.compiling import compiled
 # Windows, and their steps. Over long ones a model drifts; but within short ones a policy could pay
 # its bill with what the plant had stored, as heat in a wall.
 TRACKING, OTHERWISE = (144, 160), (48, 480)
-GAINS = np.array(
-    [1.0, 0.75, 1.33], np.float32
-)  # The model, and plants that it may be mistaken for.
+GAINS = np.array([1.0, 0.75, 1.33], np.float32)  # The model's, and those it may be mistaken for.
 EDGE = 0.05  # Of its logged range: how far a value may pass that and still count as inside.
 
 

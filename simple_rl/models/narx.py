@@ -150,7 +150,7 @@ class NARXModel(StackedEnsemble):
         members, given = self.settings.members, jnp.where(layout.is_given, given, jnp.nan)
         rows = jax.tree.map(lambda x: jnp.repeat(x, members, axis=0), (history, actions, given))
         seen = self._by_member(Predictor.run, *rows)[0]
-        outcome = self._outcomes(*rows[:2], seen)
+        outcome = self._outcomes(rows[0], rows[1], seen)
         runs, rewards, lasts = (
             x.reshape(len(actions), members, *x.shape[1:])
             for x in (seen, outcome.mean_reward, jax.nn.sigmoid(-outcome.logit))

@@ -95,7 +95,7 @@ class LaggedFeatures(Frozen):
     def trends(self, readings: Float[Array, "batch rows dynamic"]) -> Features:
         """Each on the scale that a change over so many steps tends to have."""
         rows = readings.shape[1]
-        scale = np.float32(lags(rows, READING_RATIO))[:, None] ** -0.75  # type: ignore[index]
+        scale = np.array(lags(rows, READING_RATIO), np.float32)[:, None] ** -0.75
         return jax.lax.collapse(self.changes(_differences(readings, READING_RATIO)) * scale, 1)
 
     def moves(self, actions: Float[Array, "batch rows action"]) -> Features:

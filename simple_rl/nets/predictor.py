@@ -30,7 +30,7 @@ FASTEST, SLOWEST = 0.5, 0.005  # The shares of the way that untrained states mov
 LAG_SCALE, STATE_SCALE = 0.2, 3.0
 STATE_REACH = 2.0
 LAGS = 20  # The most rows that are read one by one.
-AVERAGES = np.float32([32, 128])  # Their time constants, in rows.
+AVERAGES = np.array([32, 128], np.float32)  # Their time constants, in rows.
 REACH = 50  # In standard deviations. A run that diverges goes no further.
 STEEPEST = 100.0  # Nor does its gradient, for a typical change.
 LEAST_NOISE = 0.02  # In typical changes.
@@ -46,6 +46,7 @@ class LeastSquares(Frozen):
     noise: Float[Array, " dynamic"]  # The deviation of its residuals, in typical changes.
     feedback: Float[Array, ""]  # 1 if the actions answer to the readings. Otherwise `K` is 0.
     rich: Float[Array, ""]  # 1 if the actions moved often enough to learn more than the ARX model.
+    slow: Float[Array, ""]  # 1 if the moving averages are of use. Otherwise they read as 0.
 
 
 class PredictorState(NamedTuple):
@@ -87,7 +88,7 @@ class Predictor(eqx.Module):
         shares, zeros = np.geomspace(FASTEST, SLOWEST, state), parameter(np.zeros(outputs))
         arx = Linear.create(generator, inputs, outputs, 0.0)
         return cls(
-            fit=LeastSquares(arx, zeros + 1, parameter(1), parameter(0)),
+            fit=LeastSquares(arx, zeros + 1, parameter(1), parameter(0), parameter(0)),
             linear=Linear.create(generator, inputs + state, outputs, 0.0),
             body=MLP.create(generator, [inputs + state, *widths], jax.nn.silu),
             head=Linear.create(generator, widths[-1], outputs + 2 * state, 0.03),
@@ -110,7 +111,7 @@ class Predictor(eqx.Module):
         """After the action, and before its innovation. What is not predicted stays as it was."""
         layout, size = features.layouts.observation, len(self.gain)
         actions = actions_until(state, action)
-        levels, past = regressors(features, state, actions)
+        levels, past = regressors(features, state, actions, self.fit.slow)
         inputs = jnp.concatenate([levels, past], axis=-1)
         hidden = jnp.where(state.has_acted[:, None], state.hidden, self.encoded(inputs))
         scaled = STATE_SCALE * hidden
@@ -148,7 +149,7 @@ class Predictor(eqx.Module):
     def begin(self, features: LaggedFeatures, history: History) -> PredictorState:
         state = first_state(features, history, len(self.rates))
         actions = jnp.concatenate([state.actions, state.actions[:, -1:]], axis=1)
-        inputs = jnp.concatenate(regressors(features, state, actions), axis=-1)
+        inputs = jnp.concatenate(regressors(features, state, actions, self.fit.slow), axis=-1)
         return state._replace(hidden=self.encoded(inputs))
 
     def run(
@@ -174,21 +175,16 @@ class Predictor(eqx.Module):
 
 
 def first_state(features: LaggedFeatures, history: History, state: int = 0) -> PredictorState:
-    """Of a history in which NaN is unknown."""
-    layout, has_acted = features.layouts.observation, ~jnp.isnan(history.actions[:, -1, 0])
-    usual, rows = (
-        jnp.pad(features.observations.mean, (0, len(layout.classes))),
-        history.actions.shape[1],
-    )
-    seen, actions = history.latest(min(rows + 1, LAGS)).completed(usual)
+    """Of a history in which NaN is unknown. Each average is of the known values alone."""
+    layout, (batch, rows) = features.layouts.observation, history.observations.shape[:2]
+    usual = jnp.pad(features.observations.mean, (0, len(layout.classes)))
+    seen, actions = history.latest(min(rows, LAGS)).completed(usual)
+    readings, has_acted = seen[..., layout.dynamic], ~jnp.isnan(history.actions[:, -1, 0])
     past = jnp.concatenate([history.observations[:, :-1, layout.dynamic], history.actions], axis=-1)
-    latest = jnp.concatenate([seen[:, -1:, layout.dynamic], actions[:, -1:]], axis=-1)
-    weights = (
-        np.float32(1 - 1 / _time_constants(rows + 1)[:, None]) ** np.arange(rows, dtype="f")[::-1]
-    )
+    latest = jnp.concatenate([readings[:, -1:], actions[:, -1:]], axis=-1)
+    weights = (1 - 1 / _time_constants(rows)[:, None]) ** jnp.arange(rows - 2.0, -1, -1)
     sums, counts = weights @ jnp.nan_to_num(past - latest), weights @ (1.0 - jnp.isnan(past))
-    averages, hidden = latest + sums / (counts + 1e-6), jnp.zeros((len(seen), state))
-    readings = seen[..., layout.dynamic]
+    averages, hidden = latest + sums / (counts + 1e-6), jnp.zeros((batch, state))
     return PredictorState(readings, actions, averages, has_acted, hidden, seen[:, -1])
 
 
@@ -202,20 +198,21 @@ def actions_until(state: PredictorState, action: Action) -> Float[Array, "batch 
 
 
 def regressors(
-    features: LaggedFeatures, state: PredictorState, actions: Float[Array, "batch lags action"]
-) -> tuple[Float[Array, "batch levels"], Float[Array, "batch lags"]]:
-    """The latest readings and action, and then the past of each."""
+    features: LaggedFeatures,
+    state: PredictorState,
+    actions: Float[Array, "batch lags action"],
+    slow: Float[Array, ""] | float,
+) -> tuple[Float[Array, "batch levels"], Float[Array, "batch past"]]:
+    """The latest readings and action; and then the past of each, with the averages last."""
     layout = features.layouts.observation
-    readings = features.observations.of_part(layout.dynamic)(state.readings[:, -1])
+    usual = features.observations.of_part(layout.dynamic)
+    readings = usual(state.readings[:, -1]) * features.causal
     classes = features.levels(state.observation)[:, layout.reals :]
-    levels = readings * features.causal, classes, features.actions(actions[:, -1])
+    levels = readings, classes, features.actions(actions[:, -1])
     row, averages = _latest_and_averages(state, actions)
-    inverse = (
-        features.observations.inverse[layout.dynamic] * features.causal,
-        features.actions.inverse,
-    )
-    slow = jax.lax.collapse((row - averages) * jnp.concatenate(inverse), 1)
-    past = features.trends(state.readings), features.moves(actions), slow
+    inverse = slow * jnp.concatenate([usual.inverse * features.causal, features.actions.inverse])
+    drifts = jax.lax.collapse((row - averages) * inverse, 1)
+    past = features.trends(state.readings), features.moves(actions), drifts
     return jnp.concatenate(levels, axis=-1), jnp.concatenate(past, axis=-1)
 
 

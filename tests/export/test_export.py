@@ -66,7 +66,7 @@ def plant():
     seen = spaces.Dict([(name, NUMBER) for name in (NASTY, "flow", "aim")])
     codecs = Codecs.of(seen, spaces.Dict(valve=spaces.Box(0, 100, ())), given=["flow", "aim"])
     log = Log(actions=("valve",), measured=(NASTY,), given=("flow",), track={NASTY: "aim"})
-    Columns.of(log, codecs).mark(log, codecs.observation)
+    Columns.of(log, codecs).mark(log, codecs.observation, ())
     return limited(codecs, {"valve": 3}, {NASTY: (None, 0.5)})
 
 
@@ -188,10 +188,14 @@ def test_a_form_agrees_over_whole_episodes_and_shrugs_off_bad_input(tmp_path, ca
                 assert refused
                 assert (held == taken[-1]).all()
                 assert (state == before).all()
+            applied = acting.sample() if number % 7 == 4 else None
+            if applied is not None:
+                state[1 : len(span) + 1] = flat(acting, applied)
             action, refused = step(state, entries)
             assert not refused
             taken.append(action)
-            assert (abs(taken[-1] - flat(acting, policy(observation, mask))) <= 1e-4 * span).all()
+            expected = flat(acting, policy(observation, mask, applied))
+            assert (abs(action - expected) <= 1e-4 * span).all()
     assert (np.ptp(taken, axis=0) > 0.01 * span).all()
 
 

@@ -77,7 +77,7 @@ def test_bounds_and_rates_hold_whatever_comes_in(tmp_path, case, form):
 @pytest.mark.parametrize("form", [in_c, in_onnx, in_python])
 def test_a_failed_sensor_is_refused_and_an_upset_is_acted_on(tmp_path, form):
     logged = DataRange(np.array([20.0, 1, 25]), np.array([60.0, 3, 55]))
-    facts = {"period": None, "with_env": False, "valid": []}
+    facts = {"period": None, "with_env": False, "valid": [], "ahead": {}}
     path = saved(tmp_path / "policy.safetensors", *CASES["controller"](), logged, facts)
     step, size = form(path, tmp_path)
     for reading, fails in [(-9999, 1), (np.nan, 1), (32767, 1), (150, 0), (-40, 0), (0, 0)]:
@@ -116,7 +116,7 @@ def test_both_forms_give_the_period(tmp_path):
     saved(
         path,
         *CASES["controller"](),
-        log={"period": 0.25, "dated": True, "with_env": True, "valid": []},
+        log={"period": 0.25, "dated": True, "with_env": True, "valid": [], "ahead": {}},
     )
     _, header = export(path, tmp_path / "policy.c")
     assert "#define POLICY_PERIOD 0.25f" in header.read_text()
@@ -137,7 +137,7 @@ def test_a_controller_on_its_setpoint_leaves_the_valve_where_it_stands(tmp_path)
 def test_a_reading_outside_its_valid_range_is_refused(tmp_path):
     settings, codecs = CASES["controller"]()
     flow = [field.path for field in codecs.observation.fields].index(("flow",))
-    log = {"valid": [(flow, 0, 5)], "with_env": False, "period": None}
+    log = {"valid": [(flow, 0, 5)], "with_env": False, "period": None, "ahead": {}}
     policy = simple_rl.load_policy(saved(tmp_path / "p.safetensors", settings, codecs, log=log))
     assert 0 <= policy({NASTY: -7, "flow": 5, "aim": 0})["valve"] <= 100
     with pytest.raises(ValueError, match="flow"):

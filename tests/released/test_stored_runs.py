@@ -122,10 +122,11 @@ def test_a_released_run_starts_another(unpack, name):
     assert np.sort(leaves(ours)).tolist() == np.sort(leaves(theirs)).tolist()
 
 
-def test_a_released_run_is_judged_before_it_is_exported(unpack):
+def test_a_released_run_is_judged_before_it_is_exported(unpack, monkeypatch):
     unpack("version-2/log")
+    monkeypatch.setattr("simple_rl.api.REJECTED", {"not shown": "which this run's is"})
     for source in ("finished", "finished/policy.safetensors"):
-        with pytest.raises(simple_rl.UsageError, match="worse"):
+        with pytest.raises(simple_rl.UsageError, match="which this run's is"):
             command("export", source, "--output=policy.c")
 
 

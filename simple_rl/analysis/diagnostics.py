@@ -122,8 +122,7 @@ def readings(checks: ModelChecks) -> list[Finding]:
         text = (
             f"Running free for up to {steps} held-out rows, the model's error in {name!r} is "
             f"{runs.error(runs.mean)[n]:.3g} ({linear}if nothing changed: "
-            f"{runs.error(runs.unchanged)[n]:.3g}), and {runs.coverage[n]:.0%} of the readings lie "
-            "in its 90% band."
+            f"{runs.error(runs.unchanged)[n]:.3g})."
         )
         findings.append(Finding("fit", text))
     return findings

@@ -37,11 +37,6 @@ class Validation(NamedTuple):
     def error(self, guesses: Runs) -> Float[np.ndarray, " size"]:
         return np.asarray(np.sqrt((self.by_horizon(guesses) ** 2).mean(0)))
 
-    @property
-    def coverage(self) -> Float[np.ndarray, " size"]:
-        inside = np.abs(self.mean - self.real) <= self.margin
-        return np.asarray(inside.sum((0, 1)) / np.maximum(np.isfinite(self.real).sum((0, 1)), 1))
-
 
 def validate(world: TrainedModel) -> Validation | None:
     """None while no step is held out.

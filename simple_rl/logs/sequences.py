@@ -73,10 +73,8 @@ def _batch(record: "Record", log: Log) -> EpisodeBatch:
         )
     arrays: dict[str, Any] = {f"observations/{name}": values[name] for name in log.observed}
     rows, lasts = np.arange(len(ends)), np.repeat(np.flatnonzero(ends), lengths + 1)
-    for name, (
-        column,
-        lead,
-    ) in log.coming.items():  # A sequence's last value stands for later ones.
+    # A sequence's last value stands for later ones.
+    for name, (column, lead) in log.coming.items():
         arrays[f"observations/{name}"] = values[column][np.minimum(rows + lead, lasts)]
     arrays |= {f"actions/{name}": values[name][~ends] for name in log.actions}
     rewards: Any = values[log.reward][~ends] if log.reward else np.zeros(steps)

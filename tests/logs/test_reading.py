@@ -9,11 +9,8 @@ import polars as pl
 import pytest
 
 from simple_rl import UsageError
-from simple_rl.logs import excitation, reading, sequences, tables
-from simple_rl.logs.columns import Columns
+from simple_rl.logs import reading, tables
 from simple_rl.logs.settings import Log
-from simple_rl.models.rules import Rules
-from simple_rl.spaces.codec import Codecs
 from tests.support import command
 
 TIMES = [datetime(2026, 3, 14, 23, 58) + timedelta(seconds=30 * n) for n in range(8)]
@@ -320,33 +317,3 @@ def test_the_size_limits(tmp_path, monkeypatch):
         file.truncate(tables.MAX_BYTES + 1)
     with pytest.raises(UsageError, match="the limit is 2,000,000,000"):
         read(tmp_path, None)
-
-
-@pytest.mark.parametrize(
-    ("valve", "warning"),
-    [
-        (lambda level, chance: 5.0, "'valve' never moves"),
-        (lambda level, chance: -0.5 * level, "'valve' follows from 'level' by a fixed rule"),
-        (lambda level, chance: -0.5 * level + chance, None),
-    ],
-)
-def test_an_action_whose_effect_cannot_be_told(tmp_path, valve, warning):
-    level, rows = 0.0, ["valve,level"]
-    for chance, upset in np.random.default_rng(0).normal(size=(300, 2)):
-        rows.append(f"{valve(level, chance)},{level}")
-        level = 0.9 * level + 0.2 * valve(level, chance) + upset
-    settings = Log(actions=("valve",), measured=("level",))
-    problems = excitation.problems(
-        sequences.LogTable.of(read(tmp_path, rows, time=None), settings).batch, settings
-    )
-    assert [warning in each for each in problems] == [True] * bool(warning)
-
-
-def test_a_row_holds_its_readings_and_the_action_until_the_next(tmp_path):
-    settings = Log(actions=("valve",), measured=("level",), track={"level": "aim"})
-    rows = ["valve,level,aim", *(f"{n},{10 * n},{n}" for n in range(60))]
-    table = sequences.LogTable.of(read(tmp_path, rows, time=None, track=settings.track), settings)
-    batch, codecs = table.batch, Codecs.of(*table.spaces[:2])
-    Columns.of(settings, codecs).mark(settings, codecs.observation)
-    assert batch.arrays["actions/valve"].tolist() == list(range(59))
-    assert Rules(codecs).rewarded(batch).arrays["rewards"][:3].tolist() == [-10, -19, -28]

@@ -52,6 +52,29 @@ def test_the_effect_of_an_action_is_found_under_feedback(world):
     np.testing.assert_allclose((moved - still)[:5, :2].mean((1, 2)), expected, rtol=0.25)
 
 
+@pytest.mark.parametrize("wall", [0.0, 0.3])
+def test_a_slow_mode_is_found_only_where_there_is_one(wall):
+    """A room beside a wall that takes 100 rows to follow it, under a thermostat."""
+    generator, readings, actions, stored = np.random.default_rng(0), [0.0], [], 0.0
+    setpoints = generator.normal(0, 0.5, 30)
+    for row in range(4000):
+        setpoint = setpoints[row // 150]
+        actions.append(0.5 * (setpoint - readings[-1]) + generator.normal(0, 0.03))
+        stored += (readings[-1] - stored) / 100
+        upset = generator.normal(0, 0.05)
+        readings.append(0.5 * readings[-1] + wall * stored + actions[-1] + upset)
+    replay = replay_of(CODECS, [episode(*(np.float32(x)[:, None] for x in (readings, actions)))])
+    model = NARX(1, 0, width=2, history=256).create(CODECS.layouts, generator)
+    model = model.adapted(replay.statistics()).fitted(buffer := jax.device_put(replay.buffer()))
+    assert model.predictors.fit.slow == bool(wall)
+
+    history = buffer.table.history(jnp.array([2000, 2000]), 256)
+    unknown = np.zeros((2, 600, 1), np.float32)
+    steps = unknown + np.float32([[[0]], [[0.1]]])
+    still, moved = model.forecast(history, steps, unknown, CODECS.layouts[0], None, 1).mean
+    assert (moved - still)[-1] == pytest.approx(0.1 / (0.5 - wall), rel=0.2)
+
+
 def test_the_errors_that_the_reward_counts_are_found():
     generator = np.random.default_rng(0)
     readings = generator.normal(size=(1000, 6))

@@ -208,7 +208,7 @@ def test_the_outcome_loads_no_model_and_the_findings_measure_it(finished_run, mo
     assert judge(RunDirectory(finished_run), briefly=True)[0].outcome
 
 
-AHEAD = Estimate(-2, -1, -1.5, 0, {}, {})
+AHEAD = Estimate(-2, -1, -1.5, 0, None, {}, {})
 
 
 @pytest.mark.parametrize(
@@ -218,8 +218,10 @@ AHEAD = Estimate(-2, -1, -1.5, 0, {}, {})
         ([], True, AHEAD._replace(low=-2.1), "not shown"),
         ([], True, AHEAD._replace(passed={"pressure": (0.2, 0)}), "not shown"),
         ([], True, AHEAD._replace(outside={"vent": (0.6, 0, 1)}), "not shown"),
+        ([], True, AHEAD._replace(cloned=-1.1), "not shown"),
+        ([], True, AHEAD._replace(cloned=-1.9), "better"),
         ([], True, None, "not shown"),
-        ([], True, Estimate(-2, -4, -5, -3, {}, {}), "worse"),
+        ([], True, Estimate(-2, -4, -5, -3, None, {}, {}), "worse"),
         (["'vent' never moves"], True, AHEAD, "unsupported"),
         (["'vent' never moves"], False, None, None),
     ],

@@ -59,7 +59,9 @@ def test_the_default_learns_to_catch_with_discrete_actions(tmp_path):
 @pytest.mark.slow
 def test_catching_is_learned_in_dreams_of_pixels(tmp_path):
     shorter = "SimPLe.n_epochs=1", "world_model/Trainer.first_steps=400", "Dreams.horizon=8"
-    train_at_full_speed(tmp_path, "--env", CATCH, *(f"--set={each}" for each in shorter))
+    train_at_full_speed(
+        tmp_path, "--config=images", f"--env={CATCH}", *(f"--set={x}" for x in shorter)
+    )
     assert rows(tmp_path, "collect")[0]["return"] < 0.3
     assert evaluate(tmp_path, episodes=30)["mean_return"] > 0.8
     world = simple_rl.load_world(tmp_path)

@@ -7,7 +7,7 @@ EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 
 .PHONY: run install test check test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
-	industry demonstrations jitter verdicts streams bench bench-quick pace overheads speed
+	industry offline demonstrations jitter verdicts streams bench bench-quick pace overheads speed
 
 run: .venv/installed
 	$(BIN)/simple-rl train --config cartpole --set Eval.episodes=10
@@ -60,6 +60,9 @@ plants: .venv/installed
 
 industry: .venv-target-gym/installed
 	.venv-target-gym/bin/python -m scripts.industry $(CASES) $(ARGUMENTS)
+
+offline: .venv-target-gym/installed
+	.venv-target-gym/bin/python -m scripts.offline $(CASES) $(ARGUMENTS)
 
 demonstrations: .venv-metaworld/installed
 	.venv-metaworld/bin/python -m scripts.demonstrations $(CASES) $(ARGUMENTS)

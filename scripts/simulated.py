@@ -54,6 +54,7 @@ class Plant:
             f"Log.measured = {list(cls.readings)}",
             f"Log.given = {list(cls.given)}",
             f"Log.track = { {name: f'{name} setpoint' for name in cls.readings} }",
+            f"Log.weights = {dict.fromkeys(cls.readings, 1)}",
             f"Limits.rate = {dict.fromkeys(cls.actions, cls.rate)}",
         ]
 

@@ -2,18 +2,17 @@
 
 python -m scripts.verdicts [PLANT...]
 
-Stopped, it resumes. The truth is measured on the plant, under setpoints like the log's.
+Stopped, it resumes. The truth is measured on the plant, under the log's setpoints and disturbances.
 """
 
+import functools
+import itertools
 from pathlib import Path
 
 import click
+import numpy as np
 
-import simple_rl
-from scripts import simulated
-from simple_rl.analysis.evidence import Evidence, ModelChecks
-from simple_rl.analysis.verdict import verdict
-from simple_rl.storage.directory import RunDirectory
+from scripts import cores, simulated
 
 # Rows, the boldness of the PI that writes them, and whether the setpoints move.
 LOGS = {
@@ -24,28 +23,28 @@ LOGS = {
 }
 
 
-def row(name: str, log: str, seed: int, folder: Path) -> list[str]:
-    plant, (rows, boldness, moves) = simulated.PLANTS[name], LOGS[log]
-    run = folder / f"{name}-{log.replace(' ', '-')}-{seed}"
+def result(seed: int, folder: Path, job: tuple[str, str]) -> dict:
+    import simple_rl
+    from simple_rl.analysis.evidence import ModelChecks
+    from simple_rl.storage.directory import RunDirectory
+
+    plant, (rows, boldness, moves) = simulated.PLANTS[job[0]], LOGS[job[1]]
+    run = folder / f"{'-'.join(job).replace(' ', '-')}-{seed}"
     logged = simulated.run(plant, simulated.pi(plant, boldness), rows, seed, moves)
     simulated.write(run.with_suffix(".csv"), list(logged))
-    simple_rl.train("log", run, seed, plant.gin(), log=run.with_suffix(".csv"))
+    status = simple_rl.train("log", run, seed, plant.gin(), log=run.with_suffix(".csv"))
     theirs, ours = (
-        simulated.mean_error(plant, list(simulated.run(plant, control, 6000, seed + 1000, moves)))
+        simulated.mean_error(plant, list(simulated.run(plant, control, rows, seed, moves)))
         for control in (simulated.pi(plant, boldness), simple_rl.load_policy(run))
     )
-    checks = ModelChecks.read(RunDirectory(run))
-    logged_error, expected, high, low = (f"{-x:.3g}" for x in checks.estimate[:4])
-    said = str(verdict(Evidence.read(checks.directory), checks)[0].outcome)
-    return [
-        name,
-        log,
-        said,
-        f"{expected} ({low} to {high})",
-        logged_error,
-        f"{ours:.3g}",
-        f"{theirs:.3g}",
-    ]
+    _, expected, high, low = -np.array(ModelChecks.read(RunDirectory(run)).estimate[:4])
+    return {
+        "verdict": status["verdict"],
+        "expected error": f"{expected:.3g} ({low:.3g} to {high:.3g})",
+        "true error": f"{ours:.3g}",
+        "the PI's": f"{theirs:.3g}",
+        "in the interval": "yes" if low <= ours <= high else "no",
+    }
 
 
 @click.command(help=__doc__)
@@ -55,14 +54,11 @@ def row(name: str, log: str, seed: int, folder: Path) -> list[str]:
 @click.option("--folder", type=Path, default="runs/verdicts", show_default=True)
 def main(plants: tuple[str, ...], logs: tuple[str, ...], seed: int, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    print(
-        "| plant | log | verdict | expected error | logged | true error | the PI's |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for name in plants or simulated.PLANTS:
-        for log in logs or LOGS:
-            print(f"| {' | '.join(row(name, log, seed, folder))} |", flush=True)
+    jobs = list(itertools.product(plants or simulated.PLANTS, logs or LOGS))
+    results = cores.results(functools.partial(result, seed, folder), jobs)
+    header = ["plant", "log", *results[jobs[0]]]
+    for line in [header, ["---"] * len(header), *([*job, *results[job].values()] for job in jobs)]:
+        print(f"| {' | '.join(line)} |")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,13 @@ Readings are averaged at the nearest step. Actions and setpoints have a zero-ord
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simple_rl.core.errors import UsageError
+from simple_rl.logs.samples import Samples
 from simple_rl.logs.settings import Log
 from simple_rl.logs.times import Kind
 
@@ -18,26 +19,6 @@ JITTER = 0.35  # Periods. If nine rows in ten keep so near to their time, the st
 MAX_STEPS = 20_000_000
 
 Floats = NDArray[np.float64]
-
-
-class Samples(NamedTuple):
-    """Of columns that share their times. Those only grow within a stretch, such as a batch."""
-
-    times: NDArray[Any]
-    stretches: NDArray[np.int32]
-    values: dict[str, NDArray[np.float32]]  # As in `Channels`.
-
-    def at(self, rows: Any) -> Self:
-        values = {name: x[rows] for name, x in self.values.items()}
-        return type(self)(self.times[rows], self.stretches[rows], values)
-
-    @classmethod
-    def stacked(cls, parts: list[Self]) -> Self:
-        if not parts[1:]:
-            return parts[0]
-        values = {x: np.concatenate([each.values[x] for each in parts]) for x in parts[0].values}
-        times, stretches = (np.concatenate([each[n] for each in parts]) for n in range(2))
-        return cls(times, stretches, values)
 
 
 @dataclass
@@ -146,6 +127,22 @@ def resampled(
             holds = name in (*log.actions, *log.setpoints, *log.where)
             values[name] = grid.held(at, x, part.stretches) if holds else grid.averaged(at, x)
 
+    goes_on = _usable(grid, values, log, notes, asking)
+    kept = goes_on | np.roll(goes_on, 1)
+    return Record(
+        values={name: values[name][kept] for name in log.numbers},
+        begins=~np.roll(goes_on, 1)[kept],
+        times=_shown((grid.times - shifts[grid.stretches])[kept], kind),
+        period=float(f"{grid.period:.6g}") if kind else log.period,
+        dated=kind != "number" and bool(kind or log.period),
+        notes=notes,
+    )
+
+
+def _usable(
+    grid: Grid, values: dict[str, NDArray[np.float32]], log: Log, notes: list[str], asking: bool
+) -> NDArray[np.bool_]:
+    """Which steps lead on to the next. The notes get the causes of the others."""
     wanted = np.all([np.ones_like(grid.begins), *(values.pop(x) == 1 for x in log.where)], axis=0)
     goes_on = wanted & np.roll(wanted & ~grid.begins, -1)
     if gaps := int((grid.begins[1:] & (np.diff(grid.stretches) == 0)).sum()):
@@ -165,14 +162,7 @@ def resampled(
                 [f"only {kept.sum():,} of its {len(kept):,} steps are of use", *notes[::-1][:4]]
             )
         )
-    return Record(
-        values={name: values[name][kept] for name in log.numbers},
-        begins=~np.roll(goes_on, 1)[kept],
-        times=_shown((grid.times - shifts[grid.stretches])[kept], kind),
-        period=float(f"{grid.period:.6g}") if kind else log.period,
-        dated=kind != "number" and bool(kind or log.period),
-        notes=notes,
-    )
+    return np.asarray(goes_on)
 
 
 def _usual(spacings: Floats, longer: float) -> float:

@@ -22,7 +22,7 @@ SHORTER = [
     "SquashedPolicy.patch=2",
     "Branching.branches=2",
     "SimPLe.real_steps_per_epoch=250",
-    "SimPLe.steps=2500",
+    "SimPLe.steps=3500",
 ]
 
 

@@ -97,7 +97,7 @@ def table(results: dict[Job, dict]) -> str:
 @click.argument("cases", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.argument("names", nargs=-1, type=click.Choice([*industry.PLANTS, "house"]))
 @click.option(
-    "--seed", "seeds", type=int, multiple=True, default=range(3), help="Tune from 100 up."
+    "--seed", "seeds", type=int, multiple=True, default=(1, 2, 3), help="Tune from 100 up."
 )
 @click.option("--set", "bindings", multiple=True, help="Give each trial its own --folder.")
 @click.option("--folder", type=Path, default="runs/offline", show_default=True)

@@ -27,6 +27,8 @@ from simple_rl.trainer.compiling import compiled
 # its bill with what the plant had stored, as heat in a wall.
 TRACKING, OTHERWISE = (144, 160), (48, 480)
 GAINS = np.array([1.0, 0.75, 1.33], np.float32)  # The model's, and those it may be mistaken for.
+# Of the expected gain. The members share an error, which grows as the policy departs from the log.
+SHARED_ERROR = 0.25
 EDGE = 0.05  # Of its logged range: how far a value may pass that and still count as inside.
 
 
@@ -65,7 +67,9 @@ def estimate(world: TrainedModel, policy: Policy) -> Estimate | None:
     (rewards, seen, taken), logged = driven(policy), table.rewards[at[counts]]
     by_plant = rewards.mean(0)
     spread = 2 * by_plant[0].std() + 2 * _standard_error(rewards[:, 0].mean(-1), at[counts])
-    low, high = by_plant.mean(-1).min() - spread, by_plant.mean(-1).max() + spread
+    expected, means = by_plant[0].mean(), by_plant.mean(-1)
+    sides = np.array([expected - means.min(), means.max() - expected]) + spread
+    below, above = np.hypot(sides, SHARED_ERROR * (expected - logged.mean()))
     cloned = None
     if world.clone_weights:
         cloned = float(driven(trees.from_arrays(policy, world.clone_weights))[0][:, 0].mean())
@@ -86,7 +90,7 @@ def estimate(world: TrainedModel, policy: Policy) -> Estimate | None:
         excess = np.maximum(least - ours[..., n], ours[..., n] - most)
         if (beyond := np.mean(excess > EDGE * (most - least))) and n not in seeing.layout.given:
             outside[name] = float(beyond), float(least), float(most)
-    figures = logged.mean(), by_plant[0].mean(), low, high
+    figures = logged.mean(), expected, expected - below, expected + above
     return Estimate(*map(float, figures), cloned, passed, outside)  # type: ignore[arg-type, call-arg]
 
 

@@ -19,7 +19,7 @@ from simple_rl.config.types import Width
 from simple_rl.data.batches import History
 from simple_rl.data.statistics import Statistics
 from simple_rl.nets.lags import LaggedFeatures, asinh
-from simple_rl.nets.layers import Normalizer, SkipMLP, parameter
+from simple_rl.nets.layers import Normalizer, SkipMLP, clipped_gradient, parameter
 from simple_rl.policies.distributions import Noise
 from simple_rl.policies.policy import Decision, Policy, PolicySettings
 from simple_rl.spaces.action_filter import FREE
@@ -30,6 +30,7 @@ MOVE = 0.3  # In the actions' standard deviations: the move for an output of 1.
 # In the same: how far from their mean the first actions may lie. No model knows an episode's start
 # well, and a kick there is what trips a plant.
 FIRST_REACH = 2.0
+STEEPEST = 100.0  # Of the loss, in the same. It reads its own moves, a loop that can be unstable.
 HUBER = 0.05  # In the same. Cloning all but ignores larger misses, such as a test signal's steps.
 
 
@@ -72,7 +73,9 @@ class IncrementalNetwork(Policy):
         previous, proposed = history.actions[:, -1], self._proposed(history)
         previous = jnp.where(self._known(previous), previous, FREE)
         action = self.layout.filter(proposed + 0.1 * self.actions.scale * noise.normal, previous)
-        return Decision(action, proposed - action)
+        return Decision(
+            clipped_gradient(action, STEEPEST * self.actions.inverse), proposed - action
+        )
 
     def cloning_loss(self, history: History, action: Float[Array, "batch action"]) -> Terms:
         """Episodes have few first steps, so every eighth example is made to look like one."""

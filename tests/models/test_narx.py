@@ -1,14 +1,19 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from gymnasium import spaces
 
 from simple_rl.agents import counterfactual
+from simple_rl.data.batches import History
 from simple_rl.data.tracking import Track, find_tracks
 from simple_rl.models.narx import NARX
 from simple_rl.models.simulator import Simulator
 from simple_rl.nets.lags import asinh
+from simple_rl.policies.distributions import Noise
+from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.spaces.codec import Codecs
 from tests.support import episode, replay_of
 
@@ -73,6 +78,26 @@ def test_a_slow_mode_is_found_only_where_there_is_one(wall):
     steps = unknown + np.float32([[[0]], [[0.1]]])
     still, moved = model.forecast(history, steps, unknown, CODECS.layouts[0], None, 1).mean
     assert (moved - still)[-1] == pytest.approx(0.1 / (0.5 - wall), rel=0.2)
+
+
+def test_a_policy_whose_own_loop_is_unstable_has_a_bounded_gradient():
+    """Each move is -3 times the last, so without a clip the slope would be about 3 ** 30."""
+    policy = IncrementalPolicy(2, 3).create(CODECS.layouts, np.random.default_rng(0))
+    weight = np.zeros_like(policy.network.linear.weight)
+    weight[-2, 0] = -10
+    policy = eqx.tree_at(lambda x: x.network.linear.weight, policy, weight)
+
+    def last(first):
+        def step(history, _):
+            action = policy.decide(history, Noise.none(policy.layout, 1)).action
+            return history.then(action, history.observation), action.sum()
+
+        start = History(jnp.zeros((1, 3, 1)), jnp.array([[[0.0], [1.0]]]) * first)
+        return jax.lax.scan(step, start, length=30)[1][-1]
+
+    policy = eqx.tree_at(lambda x: x.network.head, policy, replace_fn=optax.tree.zeros_like)
+    assert abs(last(1e-6)) > 0.01
+    assert 0 < abs(jax.grad(last)(1e-20)) < 1e4
 
 
 def test_the_errors_that_the_reward_counts_are_found():

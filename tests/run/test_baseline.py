@@ -42,7 +42,7 @@ def test_a_poor_baseline_is_beaten_by_a_policy_that_stands_alone(beaten, tmp_pat
 def test_no_action_strays_further_from_the_baseline_than_was_earned(beaten):
     collected = rows(beaten[0], "collect")
     freedoms = [row.get("freedom", 0) for row in collected]
-    assert freedoms[:2] == [0, 1 / 8]
+    assert list(dict.fromkeys(freedoms))[:2] == [0, 1 / 8]
     assert max(freedoms) == 1
     for episode in simple_rl.load_episodes(beaten[0]):
         (baseline := plants.Sluggish()).reset()

@@ -116,6 +116,7 @@ def test_signals_a_kill_and_a_torn_compile_cache_change_nothing(finished_run, tm
     assert not differences(run, finished_run)
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_others_out_and_leaves_an_env_that_hangs(tmp_path):
     run, stall = tmp_path / "run", tmp_path / "stall"
     arguments = "--env", f"{PROBES}:gated_cartpole", "--set=Env.kwargs={'free_steps': 9}"

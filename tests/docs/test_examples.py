@@ -45,7 +45,7 @@ Eval.max_steps = 20
 # What the examples leave to the reader.
 NAMES = {"simple_rl": simple_rl, "plans": np.zeros((3, 5)), "weights": np.ones(2)}
 NEED_MORE = "cluster", "baseline"  # Other tests give them a cluster, a PLC and an FMU.
-SLOW = {"README", "images", "own-env", "controller"}
+SLOW = {"README", "images", "own-env", "own-data", "logs", "controller"}
 
 
 def commands(text):

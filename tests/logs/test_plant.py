@@ -140,6 +140,7 @@ def test_the_example_of_predictive_control(vessel):
     assert simulated.mean_error(PLANT, ours) < 0.8 * simulated.mean_error(PLANT, theirs)
 
 
+@pytest.mark.slow
 def test_a_model_alone_resumes_without_its_file_and_starts_another_run(tmp_path, monkeypatch):
     log = tmp_path / "log.csv"
     simulated.write(log, [{"vent": x["vent"], ODD: x["pressure"]} for x in rows(200, 0)])

@@ -92,7 +92,7 @@ def test_a_policy_whose_own_loop_is_unstable_has_a_bounded_gradient():
             action = policy.decide(history, Noise.none(policy.layout, 1)).action
             return history.then(action, history.observation), action.sum()
 
-        start = History(jnp.zeros((1, 3, 1)), jnp.array([[[0.0], [1.0]]]) * first)
+        start = History(jnp.zeros((1, 3, 1)), jnp.array([[[1.0], [2.0]]]) * first)
         return jax.lax.scan(step, start, length=30)[1][-1]
 
     policy = eqx.tree_at(lambda x: x.network.head, policy, replace_fn=optax.tree.zeros_like)

@@ -18,7 +18,7 @@ from tests.support import ROOT, command, contents, episodes, rows, slow
 HERE = Path(__file__).parent
 ARCHIVES = {f"{x.parent.name}/{x.name[:-7]}": x for x in sorted(HERE.glob("archives/*/*.tar.xz"))}
 RUNS = [name for name in ARCHIVES if not name.endswith("recording")]
-USUAL = "version-1/ensemble-mlp-ppo", "version-2/hardware"
+USUAL = "version-1/ensemble-mlp-ppo"
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_released_run_opens_whole(unpack, name):
     assert np.sort(leaves(restored)).tolist() == np.sort(leaves(learned(finished))).tolist()
 
 
-@pytest.mark.parametrize("name", [x if x in USUAL else slow(x) for x in RUNS])
+@pytest.mark.parametrize("name", [x if x == USUAL else slow(x) for x in RUNS])
 def test_a_released_run_serves_every_command_and_goes_on(unpack, name):
     unpack(name)
     record, has_model = json.loads(Path("record.json").read_text()), "model-free" not in name
@@ -105,7 +105,7 @@ def test_a_released_run_serves_every_command_and_goes_on(unpack, name):
     assert len(steps_of(finished)) == len(inherited) + max(status["real_steps"] - 80, 0)
 
 
-@pytest.mark.parametrize("name", ["version-1/ensemble-mlp-ppo", slow("version-2/pixels")])
+@pytest.mark.parametrize("name", [USUAL, slow("version-2/pixels")])
 def test_a_released_run_starts_another(unpack, name):
     unpack(name)
     sources = ["SimPLe.initial_episodes='finished'", "SimPLe.initial_model='finished'"]
@@ -122,6 +122,7 @@ def test_a_released_run_starts_another(unpack, name):
     assert np.sort(leaves(ours)).tolist() == np.sort(leaves(theirs)).tolist()
 
 
+@pytest.mark.slow
 def test_a_released_run_is_judged_before_it_is_exported(unpack, monkeypatch):
     unpack("version-2/log")
     monkeypatch.setattr("simple_rl.api.REJECTED", {"not shown": "which this run's is"})

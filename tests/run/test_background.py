@@ -74,6 +74,7 @@ def test_candidates_are_published_tried_and_evaluated_without_a_pause(tmp_path):
     assert simple_rl.load_policy(run).period == (0.005, "seconds")
 
 
+@pytest.mark.slow
 def test_an_env_that_outruns_the_learner_is_closed_until_that_has_finished(tmp_path):
     lines = *RIG, f"Env.kwargs={{'trace': '{tmp_path}/trace'}}", "Cloning.steps=0"
     simple_rl.train(PLANT, tmp_path / "run", 0, lines, f"{PLANTS}:Oven", steps=400)

@@ -64,6 +64,7 @@ def test_a_stop_in_mid_episode_leaves_no_trace(beaten, tmp_path):
     assert not differences(tmp_path, beaten[0])
 
 
+@pytest.mark.slow
 def test_an_earlier_run_brings_its_settings_and_its_weights(beaten, tmp_path):
     idle = "world_model/Trainer.first_steps=0", "Baseline.epochs=99", "Backprop.iterations=1"
     lines = *idle, "Env.kwargs={'gain': 0.9}", "Baseline.test_signal=0", "SimPLe.n_epochs=1"
@@ -102,6 +103,7 @@ def test_the_baselines_own_trips_are_not_held_against_a_candidate(tmp_path):
     assert max(row.get("freedom", 0) for row in rows(tmp_path, "collect")) == 1
 
 
+@pytest.mark.slow
 def test_discrete_actions_with_a_mask(tmp_path):
     small = "Env.kwargs={}", "Cloning.steps=50", "Baseline.epochs=1", "SimPLe.n_epochs=2"
     env, baseline = f"{PLANTS}:Switched", f"{PLANTS}:thermostat"
@@ -145,6 +147,7 @@ def test_the_spaces_choose_the_preset():
         assert settings.model.held_out_members and settings.cloning.steps
 
 
+@pytest.mark.slow
 def test_with_demonstrations_the_first_steps_imitate_them(tmp_path):
     collect(OVEN, 200, tmp_path / "shown", policy=f"{PLANTS}:sound")
     shown = simple_rl.load_episodes(tmp_path / "shown")

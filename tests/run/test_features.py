@@ -263,6 +263,7 @@ def test_an_epoch_without_real_steps_has_no_score(finished_run, tmp_path):
     assert [score is None for score in seen] == [True, False, True, False]
 
 
+@pytest.mark.slow
 def test_cloning_has_a_rate_of_its_own(finished_run, tmp_path):
     def loss(name, *more):
         data = f"SimPLe.initial_episodes='{finished_run}'", "Cloning.steps=9", "SimPLe.n_epochs=1"

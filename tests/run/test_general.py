@@ -176,6 +176,7 @@ def test_it_can_be_looked_at_and_trained_on_offline(whole, tmp_path):
     assert rows(tmp_path / "offline", "policy")[0]["steps"] == 30
 
 
+@pytest.mark.slow
 def test_every_kind_of_space(tmp_path):
     train(tmp_path, "Env.kwargs={}", "SimPLe.n_epochs=2", env=probes.Nested)
     policy = simple_rl.load_policy(tmp_path)

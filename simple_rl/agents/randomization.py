@@ -105,7 +105,9 @@ class RandomizedPlant:
         """Near ones that were logged together, or near a limit. Each dream has two in turn."""
         world, keys = self.simulator, iter(jax.random.split(key, 5))
         layout, buffer = world.layout, world.buffer
-        if not (world.rules and world.rules.tracking):
+        is_setpoint = layout.readings != np.arange(layout.size)
+        previewed = any(is_setpoint[earlier] for _, earlier in layout.ahead)
+        if previewed or not (world.rules and world.rules.tracking):
             return jnp.full((horizon, 1, 1), jnp.nan)
         logged = buffer.table.observations[buffer.steps.draw(next(keys), 64 + 2 * len(rows))]
         scale = logged[:, layout.readings].std(0)
@@ -119,6 +121,5 @@ class RandomizedPlant:
             next(keys), rows.shape, 0, horizon
         )
         chosen = jax.random.bernoulli(next(keys), OTHER_SETPOINTS, (len(rows), 1))
-        is_setpoint = layout.readings != np.arange(layout.size)
         wanted = jnp.where(later[..., None], wanted[0], wanted[1])
         return jnp.where(chosen & is_setpoint, wanted, jnp.nan)

@@ -60,8 +60,8 @@ class LoadedModel:
         world, (seeing, acting) = self._world, self._world.codecs
         try:
             with devices.single_precision():
-                observations = self._with_context(observations)
-                seen, planned = _flat(seeing, observations, 1), _flat(acting, actions, 2)
+                seen = _flat(seeing, self._with_context(observations), 1)
+                planned = _flat(acting, actions, 2)
                 before = (
                     jnp.zeros((0, acting.layout.size))
                     if past_actions is None
@@ -83,7 +83,10 @@ class LoadedModel:
         except ValueError as error:
             raise UsageError(f"cannot predict: {error}") from error
         rewarded = world.settings.trains_policy  # Otherwise the log says nothing of what is good.
-        return NamedForecast(mean, low, high, run.reward * rewarded, run.ended * rewarded)
+        reward = run.reward * rewarded
+        if world.settings.log.context:  # Later steps would take the usual value of what is unknown.
+            reward = jnp.where(jnp.isnan(reward[:, :1]), jnp.nan, reward)
+        return NamedForecast(mean, low, high, reward, run.ended * rewarded)
 
     def _with_context(self, observations: Any) -> Any:
         """The model reads none of a log's context, so what is left out counts as unknown."""
@@ -91,9 +94,8 @@ class LoadedModel:
         if not (log.context or log.ahead) or not isinstance(observations, Mapping):
             return observations
         rows = max(map(len, observations.values()), default=0)
-        return dict.fromkeys([*log.context, *log.coming], np.full(rows, np.nan)) | dict(
-            observations
-        )
+        unknown = dict.fromkeys([*log.context, *log.coming], np.full(rows, np.nan))
+        return {**unknown, **observations}
 
     def _known(self, given: Mapping[Any, Any], history: History, shape: tuple[int, ...]) -> Array:
         codec, last = self._world.codecs.observation, vector_of(history.observation)

@@ -23,12 +23,14 @@ Lagged = dict[str, NDArray[np.float64]]  # For each column, now and before: [row
 
 
 def aligned(record: "Record", log: Log) -> "Record":
-    """With each action in the row from which it was applied."""
+    """With each action in the row from which it was applied, and its reward and setpoints too."""
     if not (_has_feedthrough(record, log) if log.feedthrough is None else log.feedthrough):
         return record
     ends = np.roll(record.begins, -1)
-    actions = {x: np.where(ends, np.nan, np.roll(record.values[x], -1)) for x in log.actions}
-    goes_on = np.isfinite(list(actions.values())).all(0)
+    of_steps, values = [*log.actions, *filter(None, [log.reward])], record.values
+    moved = {x: np.where(ends, np.nan, np.roll(values[x], -1)) for x in of_steps}
+    goes_on = np.isfinite(list(moved.values())).all(0)
+    moved |= {x: np.where(ends, values[x], np.roll(values[x], -1)) for x in log.setpoints}
     kept = goes_on | np.roll(goes_on, 1)
     note = (
         "a row's readings already answer to its action, so that counts as applied from the row "
@@ -36,7 +38,7 @@ def aligned(record: "Record", log: Log) -> "Record":
     )
     return dataclasses.replace(
         record,
-        values={name: x[kept] for name, x in (record.values | actions).items()},
+        values={name: x[kept] for name, x in (values | moved).items()},
         begins=~np.roll(goes_on, 1)[kept],
         times=None if record.times is None else record.times[kept],
         notes=[*record.notes, note],

@@ -1,9 +1,9 @@
 """What a config says of a log."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 from pydantic import NonNegativeInt, Strict, StrictFloat
@@ -85,6 +85,13 @@ class Log:
             )
         if self.files and not (self.actions and self.measured):
             raise ValueError("a log needs Log.actions and Log.measured, each a list of its columns")
+
+    def with_context(self, names: list[str]) -> Self:
+        """Adds those that it lacks. If the readings go by position, so does a name of digits."""
+        by_position = all(isinstance(name, Position) for name in self.measured)
+        unlisted = (name for name in dict.fromkeys(names) if name not in self.numbers)
+        added = [Position(x) if by_position and x.isdigit() else x for x in unlisted]
+        return replace(self, context=(*self.context, *added))
 
     @property
     def bounds(self) -> dict[str, Range | None]:

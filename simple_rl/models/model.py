@@ -147,6 +147,7 @@ class ModelSettings(abc.ABC):
     reads_images = False  # Whether observations come to it as frames, not as flat arrays.
     reads_mixed = False  # Whether it takes a frame with a flat array beside it.
     masks_readings = False  # Whether it takes NaN for a bad reading, or for no earlier action.
+    skips_setpoints = False  # Whether it never reads `Layout.setpoints`, which hold the context.
     history: int = 1  # How many observations the model sees.
     steps: int = 1  # How many following steps a training example holds.
 

@@ -42,7 +42,7 @@ FINEST_ERROR = 0.05  # Of its mean size. The reward's features are smooth below 
 
 @dataclass(frozen=True)
 class NARX(ModelSettings):
-    masks_readings = True
+    masks_readings = skips_setpoints = True
     members: Depth = 5
     held_out_members: Count = 2
     width: Width = 64

@@ -53,7 +53,7 @@ Reals = Float[Array, "*batch reals"]
 
 @dataclass(frozen=True)
 class Recurrent(ModelSettings):
-    masks_readings = True
+    masks_readings = skips_setpoints = True
     members: Depth = 5
     state: Width = 8
     width: Width = 32

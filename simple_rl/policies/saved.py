@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -130,6 +131,7 @@ class LoadedPolicy:
         `applied` is the action that was really applied in the last step, if it may not be ours.
         `ahead` has the coming values of each column of `Log.ahead`, the next row's first.
         """
+        coming = self._coming(observation, ahead)
         if applied is not None and self._latest is None:
             self._begin(self._standing(applied))
         elif applied is not None:
@@ -138,7 +140,7 @@ class LoadedPolicy:
         if mask is not None and not self.codecs.action.layout.mask:
             raise ValueError("this policy was trained without action masks, and takes none")
         try:
-            seen = self._checked(self._with_coming(observation, ahead), mask)
+            seen = self._checked({**observation, **coming} if coming else observation, mask)
         except ValueError as error:
             if self._latest is None:  # The next move starts from the action that is held.
                 self._begin(self._filter.middle)
@@ -160,18 +162,17 @@ class LoadedPolicy:
     def _standing(self, action: Any) -> NDArray[np.float64]:
         return self.codecs.action.flatten(self.codecs.action.clipped(action))
 
-    def _with_coming(self, observation: Any, ahead: Any) -> Any:
+    def _coming(self, observation: Any, ahead: Any) -> dict[str, Any]:
+        """As parts of the observation, which may hold them already, as `load_world`'s does."""
+        if ahead is None and all(coming_name(*each) in observation for each in self.ahead.items()):
+            return {}
+        if not isinstance(ahead, Mapping) or not self.ahead:
+            raise ValueError(f"ahead must be a dict, with so many values by column: {self.ahead}")
         for column, count in self.ahead.items():
-            values = list((ahead or {}).get(column, ()))
-            if len(values) >= count:
-                leads = enumerate(values[:count], 1)
-                observation = {**observation, **{coming_name(column, n): x for n, x in leads}}
-            elif values or coming_name(column, count) not in observation:
-                raise ValueError(
-                    f"it needs the next {count} values of {column!r}, as "
-                    f"ahead={{{column!r}: [...]}}, and got {len(values)}"
-                )
-        return observation
+            if np.ndim(values := ahead.get(column, ())) != 1 or len(values) < count:
+                raise ValueError(f"ahead needs the next {count} values of {column!r}")
+        leads = ((x, *pair) for x, n in self.ahead.items() for pair in enumerate(ahead[x][:n], 1))
+        return {coming_name(column, lead): value for column, lead, value in leads}
 
     def _checked(self, observation: Any, mask: Any) -> Observations:
         """The network's input. The ValueError says what is wrong with the observation."""

@@ -47,15 +47,19 @@ def write_dream(run: Path, output: Path, episodes: int = 3, steps: int = 50, ski
 
 
 def _curves(real: Batch, forecast: Forecast, codec: Codec, format: str) -> bytes:
-    labels = codec.labels()
-    if len(labels) > MAX_DIMENSIONS:
-        log.info("showing the first %d of %d observation dimensions", MAX_DIMENSIONS, len(labels))
+    layout, labels = codec.layout, codec.labels()
+    present = [n for n in range(len(labels)) if n not in dict(layout.ahead)]
+    if len(present) > MAX_DIMENSIONS:
+        log.info("showing %d of %d observation dimensions", MAX_DIMENSIONS, len(present))
+    shown = sorted(present, key=lambda n: n in layout.given)[:MAX_DIMENSIONS]
     with plots.style():
-        figure = _figure(real, forecast, labels[:MAX_DIMENSIONS], codec.offsets())
+        figure = _figure(real, forecast, {n: labels[n] for n in shown}, codec.offsets())
         return plots.rendered(figure, format)
 
 
-def _figure(real: Batch, forecast: Forecast, labels: list[str], offsets: NDArray[Any]) -> Figure:
+def _figure(
+    real: Batch, forecast: Forecast, labels: dict[int, str], offsets: NDArray[Any]
+) -> Figure:
     columns, rows = len(real.mask), len(labels) + 2
     figure = Figure(figsize=(1.5 + 3.2 * columns, 0.8 + 1.25 * rows))
     grid = figure.subplots(rows, columns, sharex="col", squeeze=False)
@@ -65,14 +69,14 @@ def _figure(real: Batch, forecast: Forecast, labels: list[str], offsets: NDArray
     margin = BAND * np.pad(vector_of(forecast.deviation), [(0, 0), (1, 0), (0, 0)])
     for column, axes in enumerate(grid.T):
         steps = np.arange(int(real.mask[column].sum()) + 1)
-        for n in range(len(labels)):
+        for axis, n in zip(axes, labels, strict=False):
             curves = (x[column, steps, n] for x in (seen, mean, margin))
-            plots.free_run(axes[n], steps, *curves, label="real")
+            plots.free_run(axis, steps, *curves, label="real")
         rewards = (x[column, steps[:-1]] for x in (real.rewards, forecast.reward))
         plots.free_run(axes[-2], steps[1:], *rewards)
         axes[-1].plot(steps[1:], forecast.ended[column, steps[:-1]], color=plots.DREAMED)
         axes[-1].set(ylim=(-0.05, 1.05), xlabel="step")
-    for axis, label in zip(grid[:, 0], [*labels, "reward", "dreams ended"], strict=True):
+    for axis, label in zip(grid[:, 0], [*labels.values(), "reward", "dreams ended"], strict=True):
         axis.set_ylabel(label, rotation=0, ha="right", va="center")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure

@@ -37,6 +37,10 @@ def check(settings: SimPLe) -> None:
     problems = {
         "Log has columns but no file: give --log, or set Log.files": table.columns
         and not table.files,
+        "this model would take Log.context, coming values and the columns of limits for causes: "
+        "use NARX, or list such columns in Log.given": (table.context or table.ahead)
+        and settings.model
+        and not settings.model.skips_setpoints,
         "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
         "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
         "and from base for other learners and policies": built_in and soft[0] != soft[1],

@@ -138,9 +138,8 @@ class SimPLe:
     saving: Saving = part("Saving", Saving())
 
     def __post_init__(self) -> None:
-        unlisted = [x for x in self.limits.names if self.log.files and x not in self.log.numbers]
-        log = dataclasses.replace(self.log, context=(*self.log.context, *dict.fromkeys(unlisted)))
-        object.__setattr__(self, "log", log if unlisted else self.log)
+        if self.log.files:
+            object.__setattr__(self, "log", self.log.with_context(self.limits.names))
 
     @property
     def collection_sampling(self) -> Sampling:

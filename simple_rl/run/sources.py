@@ -1,5 +1,6 @@
 """A run's spaces, and its sources of steps: an env, a plant's log and recorded episodes."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -116,12 +117,15 @@ def _check_policy(policy: LoadedPolicy, codecs: Codecs, settings: SimPLe) -> Non
 def _read_log(settings: SimPLe) -> "sequences.LogTable":
     from simple_rl.logs import reading  # Polars is slow to import.
 
-    record = reading.read(settings.log)
-    log.info("%s", "\n  ".join(record.notes))
+    table, earlier = settings.log, dict[str, Any]()
     if settings.initial_model:
         earlier = Manifest.read(RunDirectory.existing(settings.initial_model)).log or {}
-        record.check_period(earlier.get("period"), "those of SimPLe.initial_model")
-    return sequences.LogTable.of(record, settings.log)
+    if table.feedthrough is None:
+        table = dataclasses.replace(table, feedthrough=earlier.get("feedthrough"))
+    record = reading.read(table)
+    log.info("%s", "\n  ".join(record.notes))
+    record.check_period(earlier.get("period"), "those of SimPLe.initial_model")
+    return sequences.LogTable.of(record, table)
 
 
 def _stored_spaces(settings: SimPLe, directory: RunDirectory) -> Spaces:

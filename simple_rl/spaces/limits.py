@@ -28,6 +28,8 @@ class Limits:
         for key, bounds in self.observations.items():
             if _ends(bounds)[0] >= _ends(bounds)[1]:
                 raise ValueError(f"the limits of {key!r} must be (low, high), not {bounds!r}")
+            if str(key) in bounds:
+                raise ValueError(f"{key!r} cannot be its own limit")
 
     @property
     def names(self) -> list[str]:

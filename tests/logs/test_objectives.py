@@ -17,6 +17,7 @@ from simple_rl.storage.directory import RunDirectory
 from tests.support import ROOT, replay_of, train_at_full_speed
 
 RESERVOIR = ROOT / "docs" / "examples" / "reservoir.gin"
+PAID = {"reward": "cost", "context": ("price",)}
 
 
 def read(tmp_path, columns, **settings):
@@ -58,10 +59,12 @@ def test_an_action_whose_effect_cannot_be_told(tmp_path, valve, warning):
 def test_an_action_that_its_own_row_answers_is_moved_and_feedback_is_not(tmp_path):
     columns = lagging(lambda level, chance: chance)
     early = {"valve": columns["valve"][:-1], "level": columns["level"][1:]}
-    record, log = read(tmp_path, early)
+    record, _ = read(tmp_path, early | {"cost": early["valve"], "price": early["valve"]}, **PAID)
+    for name in ("cost", "price"):
+        np.testing.assert_array_equal(record.values[name][:-1], record.values["valve"][:-1])
     np.testing.assert_allclose(record.values["valve"][:9], columns["valve"][1:10], rtol=1e-6)
     np.testing.assert_allclose(record.values["level"][:9], columns["level"][1:10], rtol=1e-6)
-    assert not excitation.problems(record, log)
+    assert not excitation.problems(*read(tmp_path, early))
     assert not read(tmp_path, early, feedthrough=False)[0].feedthrough
     for valve in (lambda level, chance: chance, lambda level, chance: -4 * level + 0.1 * chance):
         assert not read(tmp_path, lagging(valve))[0].feedthrough
@@ -116,12 +119,38 @@ def test_the_context_reaches_the_policy_and_never_the_model(tmp_path):
     assert len({pump(0.2, [0.2] * 16), pump(0.4, [0.2] * 16), pump(0.2, [0.2] * 15 + [0.4])}) == 3
     with pytest.raises(ValueError, match="next 16 values of 'price'"):
         pump(0.2, [0.2] * 15)
+    for ahead in (None, [0.2] * 16, {"price": 0.2}, {"prise": [0.2] * 16}):
+        with pytest.raises(ValueError, match="ahead") as raised:
+            policy(seen | {"price": 0.2, "reserve": 2}, ahead=ahead)
+        assert not hasattr(raised.value, "action")  # No loop may take it for a failed sensor.
 
     model, plans = simple_rl.load_model(tmp_path), {"pump": np.array([[30.0] * 5, [50.0] * 5])}
     pasts = ({name: [x] for name, x in (seen | more).items()} for more in ({}, {"price": 9.0}))
-    unknown, dear = (model.predict(past, None, plans).mean["level"] for past in pasts)
-    np.testing.assert_array_equal(unknown, dear)
-    assert dear[1, -1] - dear[0, -1] == pytest.approx(5 * 20 * 0.006, rel=0.3)
+    unknown, dear = (model.predict(past, None, plans) for past in pasts)
+    np.testing.assert_array_equal(unknown.mean["level"], dear.mean["level"])
+    assert np.isnan(unknown.reward).all()
+    np.testing.assert_allclose(dear.reward, -4.5 * plans["pump"], rtol=1e-5)
+    assert np.diff(dear.mean["level"][:, -1]) == pytest.approx(5 * 20 * 0.006, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("binding", "expected"),
+    [
+        ("SimPLe.model=@Ensemble()", "would take Log.context"),
+        ("Limits.observations={'level': ('level', 4)}", "its own limit"),
+        ("Limits.observations={'level': ('resreve', 4)}", "resreve"),
+        ("Log.ahead={'level': 3}", "not in Log.context or given"),
+    ],
+)
+def test_an_objective_that_makes_no_sense(tmp_path, binding, expected):
+    with pytest.raises(simple_rl.UsageError, match=expected):
+        simple_rl.train(RESERVOIR, tmp_path, bindings=[binding])
+
+
+def test_a_limit_may_name_a_column_by_its_position(tmp_path):
+    rows = np.arange(60)
+    log = read(tmp_path, {"a": rows, "b": rows % 2, "c": -rows}, actions=(0,), measured=(1,))[1]
+    assert reading.read(log.with_context(["2"])).values["2"][:3].tolist() == [0, -1, -2]
 
 
 @pytest.mark.slow

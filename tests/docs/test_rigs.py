@@ -73,6 +73,7 @@ def plc():
     thread.join()
 
 
+@pytest.mark.slow
 def test_a_plant_behind_modbus(plc):
     [words], (port, remote) = documented("modbus"), plc
     local = f"--set=Env.kwargs={{'host': '127.0.0.1', 'port': {port}}}", "--set=Env.period=0.002"

@@ -164,6 +164,7 @@ def test_streams_keep_their_episodes_with_any_number_of_workers(tmp_path):
     assert [each.steps for each in episodes(tmp_path / "own")] == [50, 50, 10, 10]
 
 
+@pytest.mark.slow
 def test_it_can_be_looked_at_and_trained_on_offline(whole, tmp_path):
     assert all(0 <= row["trust"] <= 1 for row in rows(whole, "policy"))
     write_dream(whole, tmp_path / "dream.png")

@@ -303,6 +303,7 @@ def test_an_edit_of_the_stored_config_is_a_change_too(run):
         train_tiny(run, config=())
 
 
+@pytest.mark.slow
 def test_changes_accepted_in_the_middle_of_an_epoch(tmp_path, monkeypatch):
     fewer = (
         "SimPLe.real_steps_per_epoch=70",

@@ -17,6 +17,7 @@ from simple_rl.export import writing
 from simple_rl.policies.saved import Period, load_policy, with_verdict
 from simple_rl.run import background, changes, request, schedule
 from simple_rl.run.baseline import FROM_PYTHON, anchored, is_code, loader
+from simple_rl.run.hidden_state import HIDDEN_STATE, HiddenState
 from simple_rl.run.opening import opened
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
@@ -67,7 +68,9 @@ def train(
     logs = [log] if isinstance(log, str | os.PathLike) else log
     handed_over = baseline if callable(baseline) else None
     name = FROM_PYTHON if callable(baseline) else os.fspath(baseline) if baseline else None
-    with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as pools:
+    names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
+
+    def carried_out(lines: Sequence[str]) -> RunDirectory:
         asked = sources, output_dir, seed, lines, env, steps, logs
         resolved, directory = request.requested(*asked, pools=pools, controller=name)
         if resolved.settings.recording:
@@ -75,7 +78,6 @@ def train(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
-        names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
         settings, named = resolved.settings, resolved.settings.baseline.controller
         load = loader(named, handed_over) if named else None
         with opened(resolved, directory, pools, accept_changes, None, names_data, load) as begun:
@@ -84,6 +86,13 @@ def train(
                 (schedule if in_turns else background).train(*begun, callback)
             pools.close()
             _conclude(directory, on_finding)
+        return directory
+
+    with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as pools:
+        try:
+            directory = carried_out(lines)
+        except HiddenState:
+            directory = carried_out([*lines, f"{HIDDEN_STATE}=True"])
     return status(directory)
 
 

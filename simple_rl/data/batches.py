@@ -213,7 +213,6 @@ class Buffer(NamedTuple):
     steps: Sampler  # Training and held-out alike, for a learner that is not judged by either.
     reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.
     has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.
-    evidence: Float[Array, ""]  # See `informative_steps`.
     has_endings: Bool[Array, ""]  # Whether an episode has terminated.
     reward_range: Float[Array, " 2"]
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.

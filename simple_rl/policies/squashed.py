@@ -117,7 +117,8 @@ class SquashedActor(Policy):
         inputs = self.inputs(history)
         mean, log_deviation, logits = self._distribution(inputs, history)
         unsquashed = mean + jnp.exp(log_deviation) * noise.normal
-        log_slope = 2 * (float(np.log(2)) - unsquashed - jax.nn.softplus(-2 * unsquashed))
+        size = jnp.abs(unsquashed)  # On a CPU, softplus would take several times as long.
+        log_slope = 2 * (float(np.log(2)) - size - jnp.log(1 + jnp.exp(-2 * size)))
         nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
         logs, allowed = jax.nn.log_softmax(logits), logits > -1e20

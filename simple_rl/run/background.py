@@ -21,7 +21,7 @@ from simple_rl.core.errors import Error
 from simple_rl.envs.stepping import controller_behavior
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
-from simple_rl.run import budget
+from simple_rl.run import budget, hidden_state
 from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
 from simple_rl.run.evaluator import Evaluate
@@ -123,6 +123,7 @@ class _Schedule:
                 time.sleep(WATCH_SECONDS)
             behind = number + 1 < self.collected <= self.last
             run_mode(run, _Stored(run), self.state)
+            hidden_state.check(run)
             learns = run.settings.learns_after(number) and not behind and not self.final
             if learns:
                 with suppress(Cancelled):

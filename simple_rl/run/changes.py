@@ -15,17 +15,20 @@ from simple_rl.logs.settings import matching
 from simple_rl.run import collector
 from simple_rl.run.baseline import is_code
 from simple_rl.run.context import Run
+from simple_rl.run.hidden_state import HIDDEN_STATE
 from simple_rl.run.settings import Resolved, SimPLe, stored
 from simple_rl.storage import fingerprints
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.fingerprints import Fingerprints
 from simple_rl.storage.manifest import Manifest
+from simple_rl.storage.status import read_counters
 
 log = logging.getLogger(__name__)
 HOSTING = tuple(f"Env.{name}" for name in making.HOSTING)
 HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers", *HOSTING)
 # It is too late to change these.
 READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model", "Log.", "Baseline.controller")
+FRAME_COUNTS = ".frames", ".history"
 # Scores that were taken under other values of these cannot be pooled.
 SCORING = ("Env.", "Eval.max_steps", "Eval.temperature", "Eval.reset_options", "Eval.kwargs")
 
@@ -41,6 +44,10 @@ def check(directory: RunDirectory, new: Resolved, accept: bool, names_data: bool
     """Unless accepted, any change that matters is refused."""
     old, inputs, settings = stored(directory), Manifest.read(directory).inputs, new.settings
     keys = [x for x in sorted({*old.values, *new.values}) if old.values.get(x) != new.values.get(x)]
+    # What the first steps have shown is no change, as long as no weights are lost by it.
+    if old.settings.hidden_state is None and settings.hidden_state:
+        measured = () if read_counters(directory).has_learned else (HIDDEN_STATE, *FRAME_COUNTS)
+        keys = [key for key in keys if not key.endswith(measured)]
     differences = {
         key: f"{old.values.get(key, 'unset')} -> {new.values.get(key, 'unset')}"
         for key in keys

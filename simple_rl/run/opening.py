@@ -121,9 +121,12 @@ def _dataset(settings: SimPLe, found: Sources, files: RunFiles, envs: EnvPool | 
 
 
 def _state(data: Dataset, files: RunFiles, changed: changes.Changes) -> State:
+    state = first_state(data.settings, data.codecs)
     try:
-        state = files.journal.restore(first_state(data.settings, data.codecs))
+        state = files.journal.restore(state)
     except trees.Misfit as error:
+        if data.settings.hidden_state and not files.counters.has_learned:
+            return state  # The stored networks are untrained, and have no memory.
         if not changed.lines:
             raise
         title = f"{files.directory.path} has weights that do not fit these changes:"

@@ -14,6 +14,7 @@ from simple_rl.envs.making import Factory
 from simple_rl.envs.pool import PoolCache
 from simple_rl.logs.settings import Log
 from simple_rl.run import baseline, budget, conflicts, presets
+from simple_rl.run.hidden_state import FRAMES, HIDDEN_STATE
 from simple_rl.run.settings import Resolved, import_folders, resolve, stored_config
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
@@ -53,8 +54,9 @@ def requested(
         fitting = presets.fitting(config, pools)
         config = _read([fitting.ppo if recording else fitting.default, *sources], lines)
         _bind(config, "SimPLe.real_streams", pools.copies)
-    _remember_last_action(config)
-    _start_from_expert(config, stored_config(directory) if directory.begun else None)
+    stored = stored_config(directory) if directory.begun else None
+    _remember(config, stored)
+    _start_from_expert(config, stored)
     runs = [directory, *(RunDirectory(Path(each).parent) for each in sources)]
     resolved = resolve(config, import_folders([*runs, *filter(None, [_baseline_run(config)])]))
     resolved = resolved.replace(**budget.in_epochs(config, resolved.settings, directory))
@@ -146,15 +148,23 @@ def _start_from_expert(config: Config, stored: Config | None) -> None:
         _bind(config, key, stored.value(key, 0) if stored else value)
 
 
-def _remember_last_action(config: Config) -> None:
-    """Under a rate limit a policy needs that, and so at least two frames."""
+def _remember(config: Config, stored: Config | None) -> None:
+    """Under a rate limit a policy needs its last action, and under hidden state a history."""
+
+    def at_least(key: str, frames: int, default: int = 1) -> None:
+        if isinstance(value := config.value(key, default), int) and value < frames:
+            config.bindings[key] = Binding(frames, "a default", ours=True)
+
+    if stored and stored.value(HIDDEN_STATE) and config.value(HIDDEN_STATE, False) is None:
+        config.bindings[HIDDEN_STATE] = stored.bindings[HIDDEN_STATE]  # As it was measured.
     policy = getattr(config.value("SimPLe.policy"), "name", "MLPPolicy").rpartition("/")[2]
     key = "Transformer.history" if policy == "TransformerPolicy" else f"{policy}.frames"
-    frames = config.value(
-        key, 1 if policy in ("MLPPolicy", "SquashedPolicy", "TransformerPolicy") else 2
-    )
-    if config.value("Limits.rate") and frames == 1:
-        config.bindings[key] = Binding(2, "Limits.rate", ours=True)
+    default = 1 if policy in ("MLPPolicy", "SquashedPolicy", "TransformerPolicy") else 2
+    if config.value("Limits.rate"):
+        at_least(key, 2, default)
+    if config.value(HIDDEN_STATE):
+        at_least(key, FRAMES, default)
+        at_least("Ensemble.history", FRAMES)
 
 
 def _own_config(directory: RunDirectory) -> Path:

@@ -8,6 +8,7 @@ collect --> store --> train the model --> train the policy in it --> evaluate
 from collections.abc import Callable
 
 from simple_rl.envs.stepping import Behavior
+from simple_rl.run import hidden_state
 from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
 from simple_rl.run.dataset import Dataset
@@ -45,6 +46,7 @@ def train(run: Run, state: State, callback: Callback | None = None) -> None:
                 state = run_mode(run, mode, state)
             behavior = for_collection(run, Snapshot.of(run, state.agent, data.summary), number)
             run_mode(run, Collect(run, behavior), state)
+            hidden_state.check(run)
 
             data.read(last_epoch=number)
             learns = run.settings.learns_after(number)

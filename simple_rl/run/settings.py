@@ -103,6 +103,7 @@ class SimPLe:
     steps: Size | None = None  # The budget of real steps, which then decides `n_epochs`.
     taper: Size | None = None  # Past so many real steps, each new one gets fewer updates.
     continue_episodes: bool = False
+    hidden_state: bool | None = False  # None: measured on the first steps.
     real_streams: Depth = 1
     real_workers: Depth | None = None
     temperature: Weight = 1.0

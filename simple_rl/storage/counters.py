@@ -6,6 +6,8 @@ from typing import Self
 from simple_rl.storage import metrics
 from simple_rl.storage.checkpoints import Checkpoint
 
+ACTING = "collect", "eval"  # The modes that do not learn.
+
 
 @dataclass
 class Counters:
@@ -40,6 +42,10 @@ class Counters:
         return self.local_steps.get("collect", 0)
 
     @property
+    def has_learned(self) -> bool:
+        return any(steps for mode, steps in self.local_steps.items() if mode not in ACTING)
+
+    @property
     def collected(self) -> tuple[int, int]:
         """The epochs whose collection is complete, and their real steps."""
         if "collect" in self.modes_done:
@@ -54,7 +60,7 @@ class Counters:
         return max(self.epoch_began_at.get(mode, 0) + steps, done + 1)
 
     def open_mode(self, mode: str) -> None:
-        self.cleared &= mode in ("collect", "eval")
+        self.cleared &= mode in ACTING
         if self.under_way != mode:
             self.under_way, self.seconds, self.totals = mode, 0.0, {}
 
@@ -62,7 +68,7 @@ class Counters:
         """The mode's row of metrics."""
         self.under_way = None
         self.modes_done.append(mode)
-        if mode in ("collect", "eval"):
+        if mode in ACTING:
             self.score = values.get("return")
         self.cleared |= bool(values.get("cleared"))
         if mode == "eval":
@@ -74,7 +80,7 @@ class Counters:
 
     def close_epoch(self, skipped: bool = False) -> None:
         self.skipped_epochs += skipped
-        if not {"collect", "eval"} & {*self.modes_done}:
+        if not {*ACTING} & {*self.modes_done}:
             self.score = None
         self.epoch, self.epoch_began_at = self.epoch + 1, dict(self.local_steps)
         self.modes_done, self.under_way = [], None

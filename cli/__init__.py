@@ -29,7 +29,7 @@ def main() -> None:
     try:
         program(prog_name="simple-rl")
     except (Error, Interrupted, OSError) as error:
-        log.error("%s", farewell if isinstance(error, Interrupted) else error)
+        log.error("%s", farewell if type(error) is Interrupted else error)
         sys.exit(getattr(error, "exit_code", 1))
     finally:
         if stop.hurried:

@@ -63,15 +63,22 @@ def program() -> None:
 @click.option("--steps", type=COUNT, help="The budget of real steps. A larger one extends the run.")
 @click.option("--output-dir", type=PATH, help="Default: runs/<preset or env>-<seed>.")
 @click.option("--ray", metavar="ADDRESS", help="Run the envs on the Ray cluster at HOST:PORT.")
+@click.option("--coordinator", metavar="HOST:PORT", help="Where process 0 of several listens.")
+@click.option("--processes", type=COUNT, help="How many make the run. Default: srun's tasks, or 1.")
+@click.option("--process", type=click.IntRange(min=0), help="The number of this one, from 0.")
 @click.option("--accept-changes", is_flag=True, help="Resume under changed settings.")
 def train(**options: Any) -> None:
     """Train a policy. The same command again resumes."""
     from simple_rl import api
+    from simple_rl.trainer import hosts
 
+    if options["processes"] != 1:
+        options |= {name: x for name, x in hosts.under_slurm().items() if options[name] is None}
     findings: list[str] = []
     with _chatter_aside():
         status = api.train(**options, on_finding=findings.append)
-    click.echo("\n".join([_describe(status), *findings]))
+    if status:
+        click.echo("\n".join([_describe(status), *findings]))
 
 
 @program.command()
@@ -219,16 +226,20 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
 @click.option("--partition", help="For sbatch.")
 @click.option("--time", help="For sbatch.")
 @click.option("--gpus", help="For sbatch: of each run.")
+@click.option("--nodes", type=COUNT, help="For sbatch: the hosts of each run.")
 @click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other, as --sbatch=--mem=8G.")
 @click.option("--dry-run", is_flag=True, help="Print the script or the commands; start nothing.")
 def sweep(output_dir: Path, jobs: int | None, slurm: bool, dry_run: bool, **given: Any) -> None:
     """Train a grid of seeds and bindings. Run again, it starts only what is left."""
+    from simple_rl.core.machine import refuse_on_windows
     from simple_rl.storage.directory import RunDirectory
 
     from . import sweeping
     from .slurm import Array
 
-    options = [f"--{name}={given[name]}" for name in ("partition", "time", "gpus") if given[name]]
+    refuse_on_windows("a sweep")
+    names = "partition", "time", "gpus", "nodes"
+    options = [f"--{name}={given[name]}" for name in names if given[name]]
     options += given["sbatch"]
     if options and not slurm:
         raise click.UsageError(f"{options[0]} is for sbatch; add --slurm")

@@ -26,7 +26,6 @@ from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.status import read_counters
 
 log = logging.getLogger("simple_rl")
-PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 MAX_RUNS = 1000  # Also the largest job array that Slurm takes by default.
 
 
@@ -114,11 +113,8 @@ def run_here(runs: Sequence[Job], jobs: int) -> None:
 
 
 def gpu_share(slot: int, jobs: int, gpus: Sequence[str]) -> dict[str, str]:
-    """Variables that give each job one GPU in turn, and only the memory that it uses."""
-    if jobs == 1:
-        return {}
-    device = {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}
-    return device | {PREALLOCATE: os.environ.get(PREALLOCATE, "false")}
+    """The variable that gives each job one GPU in turn."""
+    return {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus and jobs > 1 else {}
 
 
 def _gpus() -> list[str]:
@@ -131,7 +127,9 @@ def _start(run: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
     _log_of(run.directory).parent.mkdir(parents=True, exist_ok=True)
     with _log_of(run.directory).open("ab") as output:
         streams: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        return subprocess.Popen(run.command, env=os.environ | variables, **streams)
+        return subprocess.Popen(
+            [*run.command, "--processes=1"], env=os.environ | variables, **streams
+        )
 
 
 def _log_of(directory: Path) -> Path:

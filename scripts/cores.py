@@ -1,4 +1,4 @@
-"""Runs a benchmark's jobs side by side, each on one core."""
+"""Runs a benchmark's jobs side by side, each on one core where the system can see to that."""
 
 import multiprocessing
 import os
@@ -7,14 +7,16 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
 
 Job = TypeVar("Job")
+CAN_PIN = hasattr(os, "sched_setaffinity")
 
 
 def results(function: Callable[[Job], dict], jobs: Sequence[Job]) -> dict[Job, dict]:
-    context, ours = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
+    context = multiprocessing.get_context("spawn")
+    ours = os.sched_getaffinity(0) if CAN_PIN else range(os.cpu_count() or 1)
     free = context.Queue()
     for core in ours:
         free.put(core)
-    with ProcessPoolExecutor(len(ours), context, _pin, (free,)) as pool:
+    with ProcessPoolExecutor(len(ours), context, _pin if CAN_PIN else None, (free,)) as pool:
         return dict(zip(jobs, pool.map(function, jobs), strict=True))
 
 

@@ -9,7 +9,9 @@
 #
 #   sbatch --time=4:00:00 scripts/train.sbatch --config pendulum --output-dir runs/pendulum
 #   sbatch --array=0-4 scripts/train.sbatch --config pendulum --output-dir runs/pendulum
+#   sbatch --nodes=4 scripts/train.sbatch --config pendulum --output-dir runs/pendulum
 #
+# Several nodes, or tasks, make one run together.
 # In an array, the task's number is the seed, and its run goes to OUTPUT_DIR/seed-NUMBER.
 # The program is $SIMPLE_RL, else .venv/bin/simple-rl, else the one on the PATH.
 set -u
@@ -38,16 +40,21 @@ echo "job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $HOSTNAME at $(date
 step=
 trap : TERM
 trap 'kill -USR1 "$step"' USR1 USR2
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}
-srun --ntasks=1 "${command[@]}" &
+nodes=${SLURM_JOB_NUM_NODES:-1}
+tasks=${SLURM_NTASKS:-$nodes}
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-$((${SLURM_CPUS_ON_NODE:-1} / ((tasks + nodes - 1) / nodes)))}
+srun --ntasks="$tasks" --kill-on-bad-exit=0 "${command[@]}" &
 step=$!
 until wait "$step"; code=$?; ! kill -0 "$step" 2>/dev/null; do :; done
 
 # Slurm does not requeue a job that exits during its grace time, or one that times out.
 # It does requeue a cancelled job if asked, so look first: that one is no longer RUNNING.
 # 75 is "stopped and saved"; 138 and 143 are USR1 and TERM in Python's first moments.
+# 137 is one killed task of several. It may lack memory, so that is given up on in time.
+resumable='75|138|143'
+((tasks > 1 && ${SLURM_RESTART_COUNT:-0} < 10)) && resumable+='|137'
 state=$(scontrol show job "$job" | grep -E '^ +JobState=')
-if [[ $code =~ ^(75|138|143)$ && $state == *JobState=RUNNING* ]] ||
+if [[ $code =~ ^($resumable)$ && $state == *JobState=RUNNING* ]] ||
     [[ $code != 0 && $state == *Reason=TimeLimit* ]]; then
     echo "job $job is not finished: requeueing it"
     scontrol requeue "$job"

@@ -4,6 +4,7 @@ They load on first use, so that importing the package does not import JAX.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from simple_rl.policies.saved import load_policy
     from simple_rl.storage.checkpoints import Checkpoints
     from simple_rl.storage.restarter import Restarter
+
+# Or each process would take 75% of a GPU, which the learner may share with envs and evaluation.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 __all__ = [
     "Checkpoints",

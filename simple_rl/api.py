@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,16 @@ from simple_rl.export import writing
 from simple_rl.policies.saved import Period, load_policy, with_verdict
 from simple_rl.run import background, changes, request, schedule
 from simple_rl.run.baseline import FROM_PYTHON, anchored, is_code, loader
+from simple_rl.run.context import Run
 from simple_rl.run.hidden_state import HIDDEN_STATE, HiddenState
+from simple_rl.run.learner_process import LearnerProcess, RemoteLearning, learner_process
 from simple_rl.run.opening import opened
+from simple_rl.run.state import State
 from simple_rl.storage import files
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.storage.status import read_counters, read_verdict, status
+from simple_rl.trainer.hosts import Hosts
 
 PathLike = str | os.PathLike[str]
 REJECTED = {
@@ -44,6 +48,9 @@ def train(
     log: PathLike | Sequence[PathLike] = (),
     baseline: PathLike | Callable[..., Any] | None = None,
     ray: str | None = None,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process: int | None = None,
     on_finding: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns what `simple-rl status --json` would print.
@@ -61,6 +68,9 @@ def train(
       baseline: the controller to start from and to beat: a function or a class, `file.py:name`,
         `module:name`, a policy file or a run.
       ray: the address of a Ray cluster, on which the envs then run.
+      coordinator: `HOST:PORT` of process 0, for one run on several hosts.
+      processes: how many make this call.
+      process: the number of this one. Only 0 collects and writes; the others return `{}`.
       on_finding: gets each sentence of the verdict.
     """
     sources = [config] if isinstance(config, str | os.PathLike) else config
@@ -69,6 +79,8 @@ def train(
     handed_over = baseline if callable(baseline) else None
     name = FROM_PYTHON if callable(baseline) else os.fspath(baseline) if baseline else None
     names_data = bool(sources or logs or any(x in y for x in changes.READ_ONCE for y in lines))
+    hosts = Hosts.of(coordinator, processes, process)
+    command = str([x for x in (sources, output_dir, seed, lines, env, steps) if not callable(x)])
 
     def carried_out(lines: Sequence[str]) -> RunDirectory:
         asked = sources, output_dir, seed, lines, env, steps, logs
@@ -78,22 +90,40 @@ def train(
                 f"{directory.path} is a recording: `collect` resumes it, "
                 "and SimPLe.initial_episodes trains on it"
             )
-        settings, named = resolved.settings, resolved.settings.baseline.controller
+        named = resolved.settings.baseline.controller
         load = loader(named, handed_over) if named else None
         with opened(resolved, directory, pools, accept_changes, None, names_data, load) as begun:
             if begun:
-                in_turns = settings.env.repeatable or settings.offline
-                (schedule if in_turns else background).train(*begun, callback)
+                _train(*begun, shared, callback)
             pools.close()
             _conclude(directory, on_finding)
         return directory
 
-    with stop.listening(), closing(PoolCache(env if callable(env) else None, ray)) as pools:
+    with (
+        stop.listening(),
+        learner_process(hosts, command) if hosts.processes > 1 else nullcontext() as shared,
+        closing(PoolCache(env if callable(env) else None, ray)) as pools,
+    ):
+        if shared and hosts.process:
+            shared.follow()
+            return {}
         try:
             directory = carried_out(lines)
         except HiddenState:
             directory = carried_out([*lines, f"{HIDDEN_STATE}=True"])
     return status(directory)
+
+
+def _train(
+    run: Run, state: State, shared: LearnerProcess | None, callback: schedule.Callback | None
+) -> None:
+    """A real system runs on beside its learner. Any other env waits for it."""
+    if not (run.settings.env.repeatable or run.settings.offline):
+        with nullcontext(shared) if shared else learner_process(Hosts()) as process:
+            background.train(run, state, process, callback)
+    else:
+        learning = RemoteLearning(shared, run) if shared else schedule.Learning(run.data)
+        schedule.train(run, state, learning, callback)
 
 
 def collect(

@@ -47,7 +47,7 @@ class TrainedModel:
         self.data.read(last_epoch=counters.epoch)
         template = pinned(settings.model.create(codecs.layouts, np.random.default_rng(0)))
         weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
-        self.simulator = self.data.simulator(devices.replicate(weights))
+        self.simulator = self.data.simulator(weights)
         self.clone_weights = trees.under(CLONE_WEIGHTS, saved.arrays)
 
     @devices.single_precision()

@@ -37,6 +37,17 @@ class Interrupted(SystemExit):
         return "stopped by a signal; the work is saved, and the same command resumes"
 
 
+class HostLost(Interrupted):
+    def __str__(self) -> str:
+        return "another process of the run was stopped or lost; the same commands resume"
+
+
+class HostFailed(Error):
+    """On a host other than the first. `srun` reports the highest code, so no requeue follows."""
+
+    exit_code = 78
+
+
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A hint at the known name nearest to a misspelled one, to end a message with."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

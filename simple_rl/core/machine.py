@@ -2,11 +2,13 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from simple_rl.core.errors import UsageError
 
+WINDOWS = sys.platform == "win32"
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -15,11 +17,13 @@ def cores() -> int:
 
 
 def memory() -> int:
+    import psutil
+
     def slurm(name: str) -> int:
         return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
 
     granted = slurm("MEM_PER_NODE") or slurm("MEM_PER_CPU") * (slurm("CPUS_ON_NODE") or cores())
-    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    whole: int = psutil.virtual_memory().total
     return min(whole, granted * 2**20 or whole, *_cgroup_limits())
 
 
@@ -32,8 +36,20 @@ def check_memory(needed: int, what: str) -> None:
 
 def return_freed_memory() -> None:
     """Compiling takes up to a gigabyte, which glibc would keep until the process ends."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if not WINDOWS and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    if not WINDOWS:
+        os.register_at_fork(after_in_child=in_child)
+
+
+def refuse_on_windows(what: str) -> None:
+    if WINDOWS:
+        raise UsageError(
+            f"{what} needs Linux, macOS or WSL. On Windows itself, logs, policies and export work"
+        )
 
 
 def _cgroup_limits() -> Iterator[int]:

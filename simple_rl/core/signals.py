@@ -4,6 +4,7 @@ import math
 import os
 import select
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,8 +12,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 from simple_rl.core.errors import Interrupted
+from simple_rl.core.machine import WINDOWS, after_fork
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+NAMES = "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"
+SIGNALS = [number for number in signal.Signals if number.name in NAMES]
 PATIENCE_SECONDS = 3.0
 SAVING_SECONDS = 1.0  # After a second interrupt.
 
@@ -28,7 +31,7 @@ class Stop:
         self._active_at = self._shielded_until = -math.inf
         self._interrupts = 0
         self._listening = False
-        os.register_at_fork(after_in_child=self._forget)
+        after_fork(self._forget)
 
     @property
     def requested(self) -> bool:
@@ -86,11 +89,11 @@ class Stop:
         """For the command line: also leaves when a compilation or the env is slow to return.
 
         Python runs a handler only between two bytecodes of the main thread, but it writes to
-        the wake-up pipe at once.
+        the wake-up socket at once.
         """
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer)
+        reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        signal.set_wakeup_fd(self._writer.fileno())
         self._farewell = farewell
         self._listen()
         threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
@@ -116,10 +119,10 @@ class Stop:
         if self.hurried and time.monotonic() > self._shielded_until:
             raise KeyboardInterrupt
 
-    def _watch(self, reader: int) -> None:
+    def _watch(self, reader: socket.socket) -> None:
         interrupts = 0
         while interrupts < 2:
-            number = os.read(reader, 1)[0]
+            number = reader.recv(1)[0]
             interrupts += number == signal.SIGINT
             if number in SIGNALS:
                 threading.Thread(target=self._leave_soon, daemon=True).start()
@@ -148,12 +151,13 @@ class Stop:
 
 def heeded() -> list[signal.Signals]:
     """Under nohup, a hang-up stays ignored."""
-    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
+    return [x for x in SIGNALS if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN]
 
 
 def silence_dead_streams() -> None:
     """Once the terminal has hung up, a `print` would raise, and cut an env's `close` short."""
+    if WINDOWS:
+        return
     streams = select.poll()
     for descriptor in (1, 2):
         streams.register(descriptor, select.POLLOUT)

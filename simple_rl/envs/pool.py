@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from simple_rl.core.errors import UsageError
+from simple_rl.core.machine import refuse_on_windows
 from simple_rl.core.signals import stop
 from simple_rl.envs import making
 from simple_rl.envs.client import EnvClient
@@ -35,6 +36,7 @@ class EnvPool:
     def __init__(
         self, settings: Env, factory: Factory | None = None, ray: str | None = None
     ) -> None:
+        refuse_on_windows("stepping an env")
         self.settings, self._factory, self._stack = settings, factory, ExitStack()
         self._transport: Callable[[], Transport] = functools.partial(Worker, settings)
         self._room, self.remote, self._here = math.inf, bool(ray), False
@@ -100,7 +102,7 @@ class EnvPool:
         spare = self._client()
         try:
             spare.describe()
-        except EnvError as error:
+        except (EnvError, NoRoom) as error:
             log.info("no further copy of the env could be made: %s", error)
             return None
         if self._here and spare.identity == self.clients[0].identity:
@@ -166,6 +168,7 @@ class EnvPool:
                 assert job is not None
                 waiting.append(job)
                 self.clients.remove(env)
+                self._room = len(self.clients)
                 results.put(_FINISHED if self.clients else error)
             except BaseException as error:
                 results.put(error)

@@ -1,19 +1,20 @@
 """Envs as actors on a Ray cluster. Ray places them, ships their code and notices their loss."""
 
 import dataclasses
+import glob
 import logging
 import math
 import os
+import signal
 import socket
 import threading
-import time
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from simple_rl.core.errors import UsageError, missing_extra
+from simple_rl.core.errors import Interrupted, UsageError, missing_extra
 from simple_rl.core.signals import stop
 from simple_rl.envs.making import Env
 from simple_rl.envs.server import EnvServer
@@ -22,27 +23,17 @@ from simple_rl.envs.transport import Lost, NoRoom, Transport, decoded, encoded
 os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # The signals are ours.
 try:
     import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError as error:
     raise missing_extra("--ray", "ray") from error
 
-log = logging.getLogger(__name__)
 CONNECTING_SECONDS, PLACING_SECONDS = 40, 15
-NOT_SHIPPED = [
-    ".git",
-    ".venv*",
-    "venv",
-    "__pycache__",
-    "runs",
-    "*.shard",
-    "*.safetensors",
-    "*.tfevents.*",
-]
+NOT_SHIPPED = [".git", ".venv*", "venv", "__pycache__"]
 
 
 class Cluster:
     def __init__(self, address: str, settings: Env) -> None:
         self._address, self._shipped = address, _code_folder(settings)
-        self.actors: list[Actor] = []
         self._ours = not ray.is_initialized()
         if self._ours:
             self._connect()
@@ -55,7 +46,7 @@ class Cluster:
         return settings
 
     def room(self, resources: dict[str, float]) -> float:
-        """How many envs the living nodes could hold, if they held nothing else."""
+        """The most envs that the living nodes could hold. Other jobs may leave room for fewer."""
         wanted = {name: amount for name, amount in resources.items() if amount}
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         fitting = (
@@ -70,7 +61,7 @@ class Cluster:
                 f"no node of the Ray cluster has Env.resources = {resources}; together they have "
                 f"{ {name: x for name, x in ray.cluster_resources().items() if ':' not in name} }"
             )
-        return Actor(self, settings)
+        return Actor(settings)
 
     def close(self) -> None:
         if self._ours:
@@ -81,7 +72,7 @@ class Cluster:
         address, joined = self._address, Future[None]()
         code: dict[str, Any] = {
             "py_modules": [str(Path(__file__).parents[1])],
-            "excludes": NOT_SHIPPED,
+            "excludes": NOT_SHIPPED + (_runs_in(self._shipped) if self._shipped else []),
         }
         code |= {"working_dir": str(self._shipped)} if self._shipped else {}
 
@@ -105,33 +96,32 @@ class Cluster:
             raise UsageError(f"cannot join a Ray cluster at {address}: {cause}") from error
 
 
+class _RayServer(EnvServer):
+    def __init__(self) -> None:
+        signal.signal(signal.SIGTERM, self._leave)
+
+    def _leave(self, *_: object) -> None:
+        """The node is being shut down. Ray's own SystemExit would pass for the env's."""
+        raise Interrupted
+
+
 class Actor(Transport):
-    def __init__(self, cluster: Cluster, settings: Env) -> None:
-        resources = settings.resources or {}
+    def __init__(self, settings: Env) -> None:
+        resources = {name: x for name, x in (settings.resources or {}).items() if x}
         custom = {name: x for name, x in resources.items() if name not in ("CPU", "GPU", "memory")}
         options = {"num_cpus": resources.get("CPU", 0), "num_gpus": resources.get("GPU", 0)}
         options |= {"memory": resources["memory"]} if "memory" in resources else {}
-        remote: Any = ray.remote(EnvServer)
-        self._actor = remote.options(
-            **options, resources=custom, scheduling_strategy="SPREAD"
-        ).remote()
-        self._cluster, self._resources, self._settings = cluster, resources, settings
-        self._waiting_since: float | None = time.monotonic()  # For its place.
-        cluster.actors.append(self)
+        self._settings, self._group = settings, _reserved(resources) if resources else None
+        strategy = PlacementGroupSchedulingStrategy(self._group) if self._group else "SPREAD"
+        remote: Any = ray.remote(_RayServer)
+        placed = remote.options(**options, resources=custom, scheduling_strategy=strategy)
+        self._actor: Any = placed.remote()
 
     def send(self, method: str, argument: Any) -> None:
         self._reply = self._actor.reply.remote(encoded(method, argument))
 
     def ready(self, seconds: float) -> bool:
-        if ray.wait([self._reply], timeout=seconds)[0]:
-            self._waiting_since = None
-            return True
-        if self._waiting_since and time.monotonic() > self._waiting_since + PLACING_SECONDS:
-            self._waiting_since = time.monotonic()
-            if len(self._cluster.actors) > self._cluster.room(self._resources):
-                raise NoRoom(f"the Ray cluster has lost its nodes with {self._resources}")
-            log.info("waiting for Ray to start an env")
-        return False
+        return bool(ray.wait([self._reply], timeout=seconds)[0])
 
     def receive(self) -> Any:
         try:
@@ -141,13 +131,30 @@ class Actor(Transport):
             raise Lost(f"its actor was lost: {error}") from error
 
     def close(self) -> None:
-        if self in self._cluster.actors:
-            self._cluster.actors.remove(self)
+        if self._actor:
             with suppress(ray.exceptions.RayError):
                 if ray.wait([self._reply], timeout=self._settings.patience)[0]:
                     self.send("close", None)
                     ray.wait([self._reply], timeout=self._settings.grace_seconds)
                 ray.kill(self._actor)
+                if self._group:
+                    ray.util.remove_placement_group(self._group)
+            self._actor = None
+
+
+def _reserved(resources: dict[str, float]) -> Any:
+    """A placement group. An actor that asked for the resources itself would wait for ever."""
+    group = ray.util.placement_group([resources])
+    if not group.wait(PLACING_SECONDS):
+        ray.util.remove_placement_group(group)
+        raise NoRoom(f"no node of the Ray cluster has had {resources} free for {PLACING_SECONDS} s")
+    return group
+
+
+def _runs_in(folder: Path) -> list[str]:
+    """As patterns of `.gitignore`."""
+    runs = (manifest.parent.relative_to(folder) for manifest in folder.glob("**/run.json"))
+    return [f"/{glob.escape(run.as_posix())}/" for run in runs if (folder / run / "lock").exists()]
 
 
 def _code_folder(settings: Env) -> Path | None:

@@ -74,6 +74,10 @@ def _exit_after(worker: int) -> None:
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     child.kill()
+    for other in {*psutil.pids()} - {os.getpid()}:  # Only Linux hands us the orphans.
+        with suppress(OSError):
+            if other and os.getsid(other) == os.getpid():
+                os.kill(other, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(ended[1])
     os._exit(code if code >= 0 else 128 - code)
 

@@ -18,6 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
 from simple_rl.core.errors import Error
+from simple_rl.core.signals import stop
 from simple_rl.envs.stepping import controller_behavior
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
@@ -26,7 +27,7 @@ from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
 from simple_rl.run.evaluator import Evaluate
 from simple_rl.run.exploration import Snapshot, for_collection
-from simple_rl.run.learner_process import WATCH_SECONDS, Cancelled, LearnerProcess, RemoteMode
+from simple_rl.run.learner_process import WATCH_SECONDS, Cancelled, LearnerProcess, RemoteLearning
 from simple_rl.run.mode import CollectorMode, Epoch, Span, Work
 from simple_rl.run.resumable import run_mode
 from simple_rl.run.schedule import Callback, Learning
@@ -36,8 +37,9 @@ from simple_rl.storage.shards import SYNC_SECONDS
 SWITCH_SECONDS = 0.0002  # The longest that the control loop waits for the interpreter each time.
 
 
-def train(run: Run, state: State, callback: Callback | None = None) -> None:
-    _Schedule(run, state, callback).train()
+def train(run: Run, state: State, process: LearnerProcess, callback: Callback | None) -> None:
+    process.give_way()
+    _Schedule(run, state, callback).train(process)
 
 
 class _Schedule:
@@ -48,29 +50,33 @@ class _Schedule:
         self.final: Snapshot | None = None  # Once it is chosen, nothing more is learned.
         self.stopping = False
 
-    def train(self) -> None:
+    def train(self, process: LearnerProcess) -> None:
         run, files = self.run, self.run.files
-        with closing(LearnerProcess(run, lambda: bool(self.stopping or self.final))) as learner:
-            try:
+        learner = RemoteLearning(process, run, self._check)
+        try:
+            with learner.started(self.state):
                 self._prepare(learner)
                 if not self._side_by_side(learner):
                     return
-            finally:
-                self._settle()
+        finally:
+            self._settle()
         snapshot = self.final or self.snapshot
         run_mode(run, Evaluate(run, snapshot, self.last), self.state)
         files.close_epoch(self.state)
         if self.callback:
             self.callback(self.last, files.counters.score)
 
-    def _prepare(self, learner: LearnerProcess) -> None:
+    def _check(self) -> None:
+        stop.check()
+        if self.stopping or self.final:
+            raise Cancelled
+
+    def _prepare(self, learner: Learning) -> None:
         """All that can be done before the env's first reset."""
-        run, settings, learning = self.run, self.run.settings, Learning(self.run.data)
-        self.modes = [RemoteMode(learner, mode) for mode in learning.after]
-        learner.start(self.state)
+        run, settings = self.run, self.run.settings
         summary = learner.read(run.files.counters.epoch - 1)
-        for mode in learning.before:
-            self.state = run_mode(run, RemoteMode(learner, mode), self.state)
+        for mode in learner.before:
+            self.state = run_mode(run, mode, self.state)
         self.snapshot = Snapshot.of(run, self.state.agent, summary)
         if any(score["epoch"] == self.last for score in run.files.scores):
             self.final = self.snapshot  # It is the one whose evaluation was under way.
@@ -78,7 +84,7 @@ class _Schedule:
         for sampling in settings.collection_sampling, Sampling(0):
             acting.warm_up(acting.behavior(explorer, sampling), run.codecs.layouts)
 
-    def _side_by_side(self, learner: LearnerProcess) -> bool:
+    def _side_by_side(self, learner: Learning) -> bool:
         """Whether the run is to go on to its end."""
         assert self.run.envs is not None
         epochs = budget.epochs_to_collect(self.run.settings, self.run.files.counters)
@@ -113,7 +119,7 @@ class _Schedule:
             self.final = snapshot
             step_through(evaluate, epoch)
 
-    def _learn(self, learner: LearnerProcess) -> bool:
+    def _learn(self, learner: Learning) -> bool:
         """Keeps the books of every epoch but for closing the last. False if it was stopped."""
         run, files = self.run, self.run.files
         for number in range(files.counters.epoch, self.last + 1):
@@ -128,7 +134,7 @@ class _Schedule:
             if learns:
                 with suppress(Cancelled):
                     summary = learner.read(number)
-                    for mode in self.modes:
+                    for mode in learner.after:
                         self.state = run_mode(run, mode, self.state)
                     self.snapshot = Snapshot.of(run, self.state.agent, summary)
             if self.stopping:

@@ -25,7 +25,7 @@ from simple_rl.storage.status import read_counters
 
 log = logging.getLogger(__name__)
 HOSTING = tuple(f"Env.{name}" for name in making.HOSTING)
-HARMLESS = ("Eval.", "Saving.", "SimPLe.real_workers", *HOSTING)
+HARMLESS = ("Eval.", "Saving.", "Devices.", "SimPLe.real_workers", *HOSTING)
 # It is too late to change these.
 READ_ONCE = ("SimPLe.initial_episodes", "SimPLe.initial_model", "Log.", "Baseline.controller")
 FRAME_COUNTS = ".frames", ".history"

@@ -75,4 +75,6 @@ class Dataset:
         assert settings is not None
         layout = self.codecs.observation.layout
         reading = (settings.history, settings.masks_readings)
-        return Simulator(model, self.buffer, *reading, layout, self.rules)
+        return Simulator(
+            self.settings.devices.placed(model), self.buffer, *reading, layout, self.rules
+        )

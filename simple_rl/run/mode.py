@@ -57,6 +57,14 @@ class Mode(abc.ABC):
     def work(self, state: State, span: Span) -> Work:
         """Takes the steps that are left, and yields wherever a checkpoint could be saved."""
 
+    def placed(self, state: State) -> State:
+        """As `work` is to get it."""
+        return state
+
+    def gathered(self, state: State) -> State:
+        """What `work` has yielded last, as it can be saved."""
+        return state
+
     def progress(self, span: Span, step: int) -> tuple[int, int]:
         """The steps that are shown as done, and their most."""
         return step - span.first, span.last - span.first
@@ -75,6 +83,9 @@ class LearnerMode(Mode):
 
     def __init__(self, data: Dataset) -> None:
         self.data, self.settings = data, data.settings
+
+    def placed(self, state: State) -> State:
+        return self.settings.devices.placed(state)
 
 
 class CollectorMode(Mode):

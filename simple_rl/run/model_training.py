@@ -3,7 +3,6 @@
 import functools
 import math
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from simple_rl.run.state import State, model_loop, trunk_to_policy
 from simple_rl.storage import trees
 from simple_rl.storage.archive import Arrays
 from simple_rl.storage.metrics import Row
+from simple_rl.trainer import devices
 from simple_rl.trainer.early_stopping import EarlyStopping
 from simple_rl.trainer.loop import Loop
 from simple_rl.trainer.slices import Ramp
@@ -48,7 +48,7 @@ class TrainModel(LearnerMode):
             if evaluates_on_new_steps(settings, span.epoch):
                 newest = buffer.steps.all()[-span.epoch.new_steps :]
                 state = with_trust(self.data, state, newest, span.epoch)
-            weights = jax.device_get(start.weights)
+            weights = devices.gathered(start.weights)
             if not settings.baseline.warm_start:  # Or the weights would lose their meaning.
                 weights = weights.adapted(self.data.replay.statistics())
             start = start._replace(weights=weights.fitted(buffer))
@@ -60,7 +60,7 @@ class TrainModel(LearnerMode):
             slices = self._loop.advance_until_stopped(start, buffer, span.now, ramp, stopping)
         for model, step, reports in slices:
             if step == span.last and held_out:
-                model = model._replace(weights=model.weights.calibrated(buffer))
+                model = model._replace(weights=devices.gathered(model.weights).calibrated(buffer))
             state = state._replace(model=model)
             yield trunk_to_policy(state) if settings.share_trunk else state, step, reports
 

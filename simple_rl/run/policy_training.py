@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -45,7 +44,8 @@ class TrainPolicy(LearnerMode):
 
     @functools.cached_property
     def _slices(self) -> Slices:
-        return Slices(self._iteration(), self.name, seeds.derive(self.settings.seed, self.name))
+        seed = seeds.derive(self.settings.seed, self.name)
+        return Slices(self._iteration(), self.name, seed, self.settings.devices)
 
     def distributions(self, state: State, span: Span) -> Arrays:
         return trees.to_arrays({"weights": state.agent.policy})
@@ -60,7 +60,7 @@ class TrainPolicy(LearnerMode):
             trained = any(
                 span.local_steps.get(x.name) for x in (Clone, TrainOnReal, TrainWithModel)
             )
-            policy = jax.device_get(agent.policy).adapted(self.data.replay.statistics(), trained)
+            policy = devices.gathered(agent.policy).adapted(self.data.replay.statistics(), trained)
             adapted = self.settings.learner.adapted
             agent = (
                 adapted(agent, policy, self.data.buffer)

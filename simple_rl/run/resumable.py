@@ -45,7 +45,7 @@ def _work(run: Run, mode: Mode, state: State, span: Span, others: int) -> State:
         with (
             _counting_calls(run, mode, state, span, others),
             progress.bar(label, *mode.progress(span, step), lines=not learns) as show,
-            closing(mode.work(state, span)) as work,
+            closing(mode.work(mode.placed(state), span)) as work,
         ):
             for state, step, reports in work:
                 stop.unsaved_work = learns
@@ -54,8 +54,9 @@ def _work(run: Run, mode: Mode, state: State, span: Span, others: int) -> State:
                 show(mode.progress(span, step)[0])
                 if files.due and step < span.last:
                     files.advance(others + step)
-                    files.save(state)
+                    files.save(mode.gathered(state))
                     stop.check()
+        state = mode.gathered(state)
         files.advance(others + span.last)
         if not learns:
             run.count_repeats()

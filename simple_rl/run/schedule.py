@@ -6,12 +6,13 @@ collect --> store --> train the model --> train the policy in it --> evaluate
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from simple_rl.envs.stepping import Behavior
 from simple_rl.run import hidden_state
 from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
-from simple_rl.run.dataset import Dataset
+from simple_rl.run.dataset import Dataset, Summary
 from simple_rl.run.evaluator import Evaluate
 from simple_rl.run.exploration import Snapshot, for_collection
 from simple_rl.run.mode import LearnerMode
@@ -29,31 +30,38 @@ class Learning:
     """The learner's modes: those that come `before` an epoch's steps, and those `after` them."""
 
     def __init__(self, data: Dataset) -> None:
-        self.policy = TrainWithModel(data)
+        self._data, self.policy = data, TrainWithModel(data)
         self.before: list[LearnerMode] = []
         self.after = [TrainOnReal(data), TrainModel(data), self.policy, Screen(data)]
         # Demonstrations are there from the start, but a baseline has to act first.
         (self.after if data.settings.baseline.controller else self.before).insert(0, Clone(data))
 
+    def started(self, state: State) -> AbstractContextManager[None]:
+        return self.policy.compiling_early(state)
 
-def train(run: Run, state: State, callback: Callback | None = None) -> None:
+    def read(self, last_epoch: int) -> Summary:
+        self._data.read(last_epoch)
+        return self._data.summary
+
+
+def train(run: Run, state: State, learning: Learning, callback: Callback | None = None) -> None:
     """Each mode skips what the Restarter says that it has finished, or what is not set up."""
-    data, counters, learning = run.data, run.files.counters, Learning(run.data)
-    with learning.policy.compiling_early(state):
+    counters = run.files.counters
+    with learning.started(state):
+        data = learning.read(last_epoch=counters.epoch - 1)
         for number in range(counters.epoch, run.settings.n_epochs):
-            data.read(last_epoch=number - 1)
             for mode in learning.before:
                 state = run_mode(run, mode, state)
-            behavior = for_collection(run, Snapshot.of(run, state.agent, data.summary), number)
+            behavior = for_collection(run, Snapshot.of(run, state.agent, data), number)
             run_mode(run, Collect(run, behavior), state)
             hidden_state.check(run)
 
-            data.read(last_epoch=number)
+            data = learning.read(last_epoch=number)
             learns = run.settings.learns_after(number)
             for mode in learning.after if learns else ():
                 state = run_mode(run, mode, state)
 
-            run_mode(run, Evaluate(run, Snapshot.of(run, state.agent, data.summary), number), state)
+            run_mode(run, Evaluate(run, Snapshot.of(run, state.agent, data), number), state)
             run.files.close_epoch(state, skipped=not learns)
             if callback and callback(number, counters.score):
                 return

@@ -46,7 +46,7 @@ class Screen(LearnerMode):
         envelope = self.data.summary.envelope.widened(settings.baseline.margin)
         seed = np.uint32(seeds.derive(settings.seed, self.name, span.epoch.number))
         arrays = devices.replicate((world, state.agent.policy, envelope))
-        gains, outside = jax.device_get(compiled(self.name, _dreamed)(*arrays, seed))
+        gains, outside = devices.gathered(compiled(self.name, _dreamed)(*arrays, seed))
         errors = gains.std(0) / np.sqrt(len(gains))
         tolerance = TOLERANCE * self.data.replay.expert_rewards.std()
         cleared = (gains.mean(0) - errors).min() >= -tolerance and outside <= MOST_OUTSIDE

@@ -41,6 +41,7 @@ from simple_rl.spaces.images import Images
 from simple_rl.spaces.limits import Limits
 from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
+from simple_rl.trainer.devices import Devices
 from simple_rl.trainer.optimizers import mlp_weights, muon
 from simple_rl.trainer.tasks import Optimizer
 
@@ -137,6 +138,7 @@ class SimPLe:
     eval: Eval = part("Eval", Eval())
     cloning: Cloning = part("Cloning", Cloning())
     saving: Saving = part("Saving", Saving())
+    devices: Devices = part("Devices", Devices())
 
     def __post_init__(self) -> None:
         if self.log.files:
@@ -194,7 +196,7 @@ class SimPLe:
 
 CONFIGURABLES = (
     *(SimPLe, Env, Baseline, Log, Limits, Images),
-    *(Trainer, Optimizer, HeldOut, Dreams, Eval, Saving),
+    *(Trainer, Optimizer, HeldOut, Dreams, Eval, Saving, Devices),
     *(Ensemble, NARX, Recurrent, Serialized, Transformer, Branching, Video),
     *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
 )

@@ -51,6 +51,7 @@ def model_loop(settings: SimPLe) -> Loop:
         [EvalTask(_loss, WindowSampler("held_out", *window), trainer.held_out_batches)],
         seed=seeds.derive(settings.seed, "world_model"),
         name="world_model",
+        shard_weights=settings.devices.shard_weights,
     )
 
 
@@ -76,7 +77,8 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
     modelling = model_loop(settings).tasks[0] if model else None
     cloning = settings.cloning.task(1) if settings.cloning.steps else None
     start = compiled("start", _start, modelling, learner, cloning)
-    with devices.single_precision():
+    # On the host, since no one device may have room for it.
+    with devices.single_precision(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         state: State = jax.device_get(start(*pinned((model, policy, networks))))
     if isinstance(settings.policy, IncrementalPolicy) and settings.offline and cloning:
         state = state._replace(clone=state.agent.policy)

@@ -1,7 +1,6 @@
 """Where things lie in a run directory, and who may write there."""
 
 import errno
-import fcntl
 import logging
 import os
 import socket
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from simple_rl.core.errors import Error, UsageError
+from simple_rl.core.machine import WINDOWS, after_fork
 from simple_rl.storage import files
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class RunDirectory:
         if not self.lock.exists():
             return False
         with self.lock.open("rb") as lock:
-            return _try_lock(lock.fileno(), fcntl.LOCK_SH) is False
+            return _try_lock(lock.fileno(), shared=True) is False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,10 +70,10 @@ class RunDirectory:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = self.lock.open("ab")
         # A helper that the env forks would otherwise hold the lock after we are dead.
-        os.register_at_fork(after_in_child=lock.close)
+        after_fork(lock.close)
         with lock:
             deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-            while (got := _try_lock(lock.fileno(), fcntl.LOCK_EX)) is False:
+            while (got := _try_lock(lock.fileno(), shared=False)) is False:
                 if time.monotonic() > deadline:
                     raise self._taken()
                 time.sleep(0.02)
@@ -127,10 +127,14 @@ class RunDirectory:
         )
 
 
-def _try_lock(descriptor: int, kind: int) -> bool | None:
+def _try_lock(descriptor: int, shared: bool) -> bool | None:
     """None where the file system has no locks."""
+    if WINDOWS:
+        return None
+    import fcntl
+
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError as error:

@@ -1,11 +1,13 @@
 """Writes that a kill cannot leave half done."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from simple_rl.core.errors import Error, UsageError
+from simple_rl.core.machine import WINDOWS
 
 PARTIAL = ".partial"
 # By folder: a check that this process may still write there, which raises Error if not.
@@ -29,9 +31,16 @@ def writing(path: Path) -> Iterator[None]:
 
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if WINDOWS and path.is_dir():  # It cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # There, that leaves the bytes in the drive's own cache.
+            import fcntl
+
+            with suppress(OSError):  # A network drive has no such call.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 

@@ -1,4 +1,4 @@
-"""Keys, devices and the compile cache. Batches are spread over devices; all else is copied."""
+"""Keys, devices and the compile cache. Batches are spread over all the hosts' devices."""
 
 import functools
 import os
@@ -6,10 +6,12 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -23,13 +25,64 @@ def key_at(seed: ArrayLike, step: ArrayLike = 0) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.key(seed, impl="philox2x32"), step)
 
 
+@functools.cache
 def everywhere() -> NamedSharding:
     return NamedSharding(_mesh(), PartitionSpec())
 
 
+@dataclass(frozen=True)
+class Devices:
+    shard_weights: bool = False  # Or each device has a copy.
+
+    def shardings(self, tree: Any) -> Any:
+        """As in fully sharded data parallelism, a matrix is split along its longest even axis."""
+
+        def of(x: Any) -> NamedSharding:
+            even = [axis for axis, size in enumerate(np.shape(x)) if size % _mesh().size == 0]
+            if not (self.shard_weights and even and np.ndim(x) > 1 and np.size(x)):
+                return everywhere()
+            axis = max(even, key=x.shape.__getitem__)
+            return NamedSharding(_mesh(), PartitionSpec(*[None] * axis, "batch"))
+
+        return jax.tree.map(of, tree)
+
+    def placed(self, tree: Tree) -> Tree:
+        """Of weights, and of all else that training changes."""
+        return _put(tree, self.shardings(tree))
+
+
 def replicate(tree: Tree) -> Tree:
-    """Inputs that always lie in the same place keep a function from compiling twice."""
-    placed: Tree = jax.device_put(tree, everywhere())
+    """But for what is placed already. Inputs that lie alike keep code from compiling twice."""
+    copied = everywhere()
+    return _put(tree, jax.tree.map(lambda x: x.sharding if _is_placed(x) else copied, tree))
+
+
+def gathered(tree: Tree) -> Tree:
+    """On the host. A device holds one whole leaf at a time."""
+
+    def whole(x: Any) -> Any:
+        is_split = _is_placed(x) and not (x.is_fully_addressable or x.is_fully_replicated)
+        return jax.device_get(jax.device_put(x, everywhere()) if is_split else x)
+
+    found: Tree = jax.tree.map(whole, tree)
+    return found
+
+
+def _is_placed(x: Any) -> bool:
+    return isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == _mesh()
+
+
+def _put(tree: Tree, shardings: Any) -> Tree:
+    def local_parts(x: Any, sharding: NamedSharding) -> Any:
+        """Every host has the same array, which `device_put` would check by exchanging it."""
+        x = x if isinstance(x, jax.Array) else np.asarray(x)
+        return (
+            x if _is_placed(x) else jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+        )
+
+    if jax.process_count() > 1:
+        tree = jax.tree.map(local_parts, tree, shardings)
+    placed: Tree = jax.device_put(tree, shardings)
     return placed
 
 
@@ -47,12 +100,12 @@ def spread(tree: Tree, axis: int = 0) -> Tree:
 
 @functools.cache
 def _mesh() -> Mesh:
-    if jax.local_device_count() > 1:
+    if jax.device_count() > 1:
         # JAX 0.10 cannot partition this operation, which Philox is made of. The bits are the same.
         mlir.register_lowering(
             jax.lax.mulhi_p, mlir.lower_fun(_high_product, multiple_results=False)
         )
-    return Mesh(jax.local_devices(), ("batch",), axis_types=(AxisType.Auto,))
+    return Mesh(jax.devices(), ("batch",), axis_types=(AxisType.Auto,))
 
 
 def _high_product(x: jax.Array, y: jax.Array) -> jax.Array:

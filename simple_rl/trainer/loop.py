@@ -38,10 +38,17 @@ class Loop:
         which_task: Callable[[int], int] = lambda step: 0,
         seed: int = 0,
         name: str = "train",
+        shard_weights: bool = False,
     ) -> None:
         self.tasks, self.eval_tasks, self._which_task = tasks, eval_tasks, which_task
+        self._layout = devices.Devices(shard_weights)
         self._slices = [
-            Slices(functools.partial(_step, task, index), f"{name}_task_{index}", seed)
+            Slices(
+                functools.partial(_step, task, index),
+                f"{name}_{index}" if index else name,
+                seed,
+                self._layout,
+            )
             for index, task in enumerate(tasks)
         ]
         self._evaluate = compiled(f"{name}_evaluation", _evaluate, tuple(eval_tasks))
@@ -83,7 +90,7 @@ class Loop:
                 yield state._replace(best=best), step, reports
 
     def evaluate(self, weights: Any, data: Any) -> dict[str, float]:
-        report = self._evaluate(*devices.replicate((pinned(weights), data)))
+        report = self._evaluate(self._layout.placed(pinned(weights)), devices.replicate(data))
         return {name: float(value) for name, value in report.items()}
 
     def run(

@@ -1,5 +1,6 @@
 """Runs a step many times in one compiled loop, coming back to the host about once a second."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,9 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpy.typing import NDArray
 
-from simple_rl.trainer import devices
+from simple_rl.trainer import devices, hosts
 from simple_rl.trainer.compiling import compiled
+from simple_rl.trainer.devices import Devices
 from simple_rl.trainer.tasks import Scalars
+
+log = logging.getLogger(__name__)
 
 LONGEST_SLICE = 1024
 SLICE_SECONDS = 1.0
@@ -54,36 +58,58 @@ class NotFinite(FloatingPointError):
 class Slices:
     """A step's key comes from its number, so where the slices fall changes no result."""
 
-    def __init__(self, step: Iteration, name: str, seed: int) -> None:
-        self._loop = compiled(name, _loop, step, out_shardings=devices.everywhere())
-        self._seed = np.uint32(seed)
-        self._count = 1
+    def __init__(self, step: Iteration, name: str, seed: int, layout: Devices) -> None:
+        outputs = None, devices.everywhere()
+        self._loop = compiled(name, _loop, step, layout, out_shardings=outputs)
+        self._name, self._seed, self._layout = name, np.uint32(seed), layout
+        self._count, self._tells_memory = 1, jax.device_count() > 1
 
     def compile(self, state: Any, data: Any) -> None:
-        self._call(*devices.replicate((state, data)), Ramp(), 0, 0)
+        self._loop.lower(*self._arguments(state, devices.replicate(data), Ramp(), 0, 0)).compile()
 
     def run(
         self, state: Any, data: Any, first: int, last: int, ramp: Ramp | None = None
     ) -> Iterator[tuple[Any, int, Reports]]:
         """After each slice: the state, the number of the next step, and the slice's reports."""
-        state, data = devices.replicate((state, data))
+        data = devices.replicate(data)
         while first < last:
             count, began = min(self._count, last - first), time.monotonic()
-            state, reports = self._call(state, data, ramp or Ramp(), first, count)
+            arguments = self._arguments(state, data, ramp or Ramp(), first, count)
+            self._tell_memory(arguments)
+            state, reports = self._loop(*arguments)
+            reports = {name: np.asarray(values)[:count] for name, values in reports.items()}
             fitting = int(count * SLICE_SECONDS / (time.monotonic() - began))
-            self._count = max(1, min(fitting, 32 * self._count, LONGEST_SLICE))
+            self._count = hosts.agreed(max(1, min(fitting, 32 * self._count, LONGEST_SLICE)))
             _check_finite(reports, first)
             first += count
             yield state, first, reports
 
-    def _call(self, state: Any, data: Any, ramp: Ramp, first: int, count: int) -> Any:
+    def _arguments(self, state: Any, data: Any, ramp: Ramp, first: int, count: int) -> Any:
         ramp = Ramp(*np.array(ramp[:2], np.int32), *np.array(ramp[2:], np.float32))
-        state, reports = self._loop(state, data, self._seed, ramp, np.int32(first), np.int32(count))
-        return state, {name: np.asarray(values)[:count] for name, values in reports.items()}
+        return self._layout.placed(state), data, self._seed, ramp, np.int32(first), np.int32(count)
+
+    def _tell_memory(self, arguments: Any) -> None:
+        """Once, and only where there are devices to share the load."""
+        if self._tells_memory:
+            self._tells_memory, sizes = (
+                False,
+                self._loop.lower(*arguments).compile().memory_analysis(),
+            )
+            needed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+            megabytes = (needed + sizes.temp_size_in_bytes) / 1e6
+            count = jax.device_count()
+            log.info("%s needs %.1f MB on each of %d devices", self._name, megabytes, count)
 
 
 def _loop(
-    step: Iteration, state: Any, data: Any, seed: Any, ramp: Ramp, first: Any, count: Any
+    step: Iteration,
+    layout: Devices,
+    state: Any,
+    data: Any,
+    seed: Any,
+    ramp: Ramp,
+    first: Any,
+    count: Any,
 ) -> Any:
     @jax.jit  # So that the shapes and the loop below share one trace.
     def numbered(state: Any, data: Any, number: Int[Array, ""]) -> tuple[Any, Scalars]:
@@ -91,6 +117,8 @@ def _loop(
 
     def body(index: Int[Array, ""], carry: Any) -> Any:
         state, report = numbered(carry[0], data, first + index)
+        if jax.device_count() > 1:
+            state = jax.lax.with_sharding_constraint(state, layout.shardings(state))
         return state, {name: carry[1][name].at[index].set(report[name]) for name in report}
 
     names = numbered.eval_shape(state, data, first)[1]

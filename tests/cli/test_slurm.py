@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scripts.sameness import differences
@@ -75,6 +76,30 @@ def test_a_cancelled_job_stays_away(folder, job):
     wait_until(lambda: not queued(job))
     assert "JobState=CANCELLED" in call("scontrol", "show", "job", job)
     assert "start 2" not in (folder / "log").read_text()
+
+
+def test_two_tasks_make_one_run_that_outlives_the_loss_of_one(folder):
+    (folder / "gate").touch()
+
+    def submit(name, **variables):
+        options = "--parsable", "--time=10", "--ntasks=2", f"--output={folder}/{name}.log"
+        arguments = "scripts/train.sbatch", *ARGUMENTS, "--output-dir", folder / name
+        return call("sbatch", *options, *arguments, env=os.environ | variables).partition(";")[0]
+
+    job = submit("run", GATE=str(folder / "gate"))
+    wait_until((folder / "gate.reached").exists)
+    processes = psutil.process_iter(["cmdline", "environ"])
+    ours = [x for x in processes if str(folder / "run") in (x.info["cmdline"] or ())]
+    if not (second := [x for x in ours if x.info["environ"].get("SLURM_PROCID") == "1"]):
+        call("scancel", job)
+        pytest.skip("the job runs on another machine")
+    second[0].kill()
+    wait_until(lambda: "start 2" in (folder / "run.log").read_text())
+    (folder / "gate").unlink()
+    calm = submit("calm")
+    wait_until(lambda: not (queued(job) or queued(calm)), seconds=900)
+    assert "on each of 2 devices" in (folder / "run.log").read_text()
+    assert not differences(folder / "run", folder / "calm")
 
 
 def test_a_sweep_of_four_completes(folder):

@@ -1,5 +1,7 @@
 """Each case runs as a program of its own, inside a network namespace with its Ray cluster."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,7 +34,7 @@ def trained(*arguments, **options):
 
 def actors():
     return [
-        x for x in psutil.process_iter(["cmdline"]) if "ray::EnvServer" in str(x.info["cmdline"])
+        x for x in psutil.process_iter(["cmdline"]) if "ray::_RayServer" in str(x.info["cmdline"])
     ]
 
 
@@ -48,11 +50,11 @@ def kills(folder):
     assert trained(folder, "local", bindings=longer)[0] == 0
     with cluster.started({"licence": 2}, {"licence": 1}) as ray:
 
-        def under_way(name):
+        def under_way(name, streams=3):
             process = subprocess.Popen(
                 command(folder, name, f"--ray={ray.address}", bindings=longer)
             )
-            wait_until(lambda: len(list((folder / name).glob("episodes/*"))) == 3)
+            wait_until(lambda: len(list((folder / name).glob("episodes/*"))) >= streams)
             return process
 
         with under_way("trainer") as process:
@@ -65,8 +67,46 @@ def kills(folder):
         with under_way("node") as process:
             ray.remove_node(*ray.worker_nodes, allow_graceful=False)
         assert process.returncode == 0
-    for name in ("trainer", "without", "node"):
+        with under_way("shutdown", streams=2) as process:
+            actors()[0].terminate()
+        assert process.returncode == 0
+    for name in ("trainer", "without", "node", "shutdown"):
         assert not differences(folder / name, folder / "local"), name
+
+
+def crowded(folder):
+    """Another job holds licences, and an env needs a file of weights that lies beside it."""
+    import ray
+
+    (folder / "code").mkdir()
+    (folder / "code" / "weights.safetensors").write_text("1")
+    source = (
+        "import gymnasium\ndef make(): return open('weights.safetensors') and gymnasium.make(ID)"
+    )
+    (folder / "code" / "own.py").write_text(source.replace("ID", "'CartPole-v1'"))
+    with cluster.started({"licence": 3}) as started:
+        ray.init(started.address)
+        arguments = f"--ray={started.address}", f"--env={folder}/code/own.py:make"
+        for name, held, code, message in ("a", 2, 0, "finished"), ("b", 1, 1, "free for"):
+            assert ray.util.placement_group([{"licence": held}]).wait(30)
+            line = command(folder, name, *arguments, bindings=["Env.resources={'licence': 1}"])
+            result = subprocess.run(line, capture_output=True, text=True, timeout=120)
+            assert (result.returncode, message in result.stdout + result.stderr) == (code, True)
+
+
+def recipe(folder):
+    """As the docs have it. `srun` is a stand-in that starts each task on this machine."""
+    [script] = re.findall(r"(?s)```sh\n(#!.*?)```", (ROOT / "docs" / "cluster.md").read_text())
+    (folder / "srun").write_text('#!/bin/sh\nshift\n"$@" & "$@"\n')
+    (folder / "srun").chmod(0o755)
+    path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = {"PATH": path, "HOME": str(folder), "SLURM_NTASKS": "2", "SLURM_CPUS_PER_TASK": "1"}
+    arguments = command(folder, "remote", bindings=["Env.resources={'CPU': 1}"])[len(PROGRAM) + 1 :]
+    subprocess.run(
+        ["bash", "-c", script, "job", *arguments], env=os.environ | variables, check=True
+    )
+    assert trained(folder, "local")[0] == 0
+    assert not differences(folder / "remote", folder / "local")
 
 
 def mistakes(folder):
@@ -89,7 +129,7 @@ def mistakes(folder):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("case", ["same_bytes", "kills", "mistakes"])
+@pytest.mark.parametrize("case", ["same_bytes", "kills", "crowded", "recipe", "mistakes"])
 def test_on_a_real_cluster(tmp_path, case):
     if reason := cluster.why_not():
         pytest.skip(f"no network namespace can be made: {reason}")

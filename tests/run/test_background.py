@@ -33,7 +33,7 @@ def started(tmp_path, steps=100_000):
 
 def learner_of(process):
     children = psutil.Process(process.pid).children()
-    [learner] = (x for x in children if "learner_process" in "".join(x.cmdline()))
+    [learner] = (x for x in children if "learner_server" in "".join(x.cmdline()))
     return learner
 
 

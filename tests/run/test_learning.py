@@ -24,7 +24,7 @@ def test_cartpole_is_learned_and_nothing_compiles_twice(tmp_path):
     assert rows(tmp_path, "eval")[-1]["real_steps"] == 750
     assert rows(tmp_path, "eval")[-1]["return"] > 200
     compiled = Counter(re.findall(r"Compiling jit\((\w+)\)", log))
-    assert {"act", "policy", "world_model_task_0"} <= set(compiled)
+    assert {"act", "policy", "world_model"} <= set(compiled)
     assert set(compiled.values()) == {1}
 
 

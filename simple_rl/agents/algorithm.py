@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
+from numpy.typing import NDArray
 
 from simple_rl.data.batches import Buffer
 from simple_rl.models.simulator import Simulator
@@ -65,7 +66,7 @@ class Algorithm(abc.ABC):
         return agent._replace(policy=policy)
 
     def evaluated(
-        self, agent: Agent, world: Simulator, rows: Int[Array, " batch"], seed: int
+        self, agent: Agent, world: Simulator, rows: NDArray[np.int32], seed: int
     ) -> Agent:
         """Called once in each epoch, with real steps that the model has not trained on."""
         return agent

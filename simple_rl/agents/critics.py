@@ -1,6 +1,5 @@
 """Twin action-value networks (Fujimoto et al., 2018), for any action space."""
 
-import dataclasses
 from typing import Self
 
 import equinox as eqx
@@ -9,25 +8,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from simple_rl.nets import layers
-from simple_rl.nets.layers import MLP, Linear, parameter
+from simple_rl.nets.layers import MLP, Linear
 from simple_rl.policies.convolutional import ConvolutionalTorso
 from simple_rl.policies.policy import Decision
 from simple_rl.spaces.layouts import Layout
-from simple_rl.trainer.tasks import Frozen
 
 # Discrete actions differ by far less than states do. At full size, the optimiser's
 # jitter would rank them.
 CLASS_SCALE = 0.1
-N = 2
 
 Pair = Float[Array, "2 batch"]
-
-
-class Moments(Frozen):
-    """Of the TD targets. The heads put out values in these units."""
-
-    mean: Float[Array, ""]
-    deviation: Float[Array, ""]
 
 
 class Critics(eqx.Module):
@@ -38,7 +28,6 @@ class Critics(eqx.Module):
 
     bodies: tuple[MLP, MLP]
     heads: tuple[Linear, Linear]
-    moments: Moments
     layout: Layout = eqx.field(static=True)
     encoder: ConvolutionalTorso | None = None  # Trained here, and shared with the actor.
 
@@ -52,12 +41,7 @@ class Critics(eqx.Module):
         def head() -> Linear:
             return Linear.create(generator, hidden[-1], 1 + sum(layout.classes), gain=0.1)
 
-        return cls(
-            tuple(body() for _ in range(N)),
-            tuple(head() for _ in range(N)),
-            Moments(*map(parameter, (0, 1))),
-            layout,
-        )
+        return cls((body(), body()), (head(), head()), layout)
 
     def __call__(
         self, inputs: Float[Array, "batch inputs"], action: Float[Array, "batch action"]
@@ -77,16 +61,7 @@ class Critics(eqx.Module):
         outputs = jnp.stack(
             [head(body(x)) for body, head in zip(self.bodies, self.heads, strict=True)]
         )
-        is_value = np.arange(outputs.shape[-1]) == 0
-        outputs *= self.moments.deviation * np.where(is_value, 1, CLASS_SCALE).astype(np.float32)
-        return outputs + self.moments.mean * is_value
-
-    def renormalized(self, new: Moments) -> Self:
-        """With the same values, as in Pop-Art (van Hasselt et al., 2016)."""
-        old = self.moments
-        ratio, shift = old.deviation / new.deviation, (old.mean - new.mean) / new.deviation
-        heads = (Linear(ratio * x.weight, (ratio * x.bias).at[0].add(shift)) for x in self.heads)
-        return dataclasses.replace(self, heads=tuple(heads), moments=new)
+        return outputs * jnp.array([1.0] + [CLASS_SCALE] * sum(self.layout.classes))
 
     def _taken(
         self, outputs: Float[Array, "2 batch outputs"], action: Float[Array, "batch action"]
@@ -97,4 +72,4 @@ class Critics(eqx.Module):
 
 def blended(pair: Pair, pessimism: ArrayLike) -> Float[Array, " batch"]:
     """Their mean at a pessimism of 0, and the lesser at 1."""
-    return pair.mean(0) - pessimism * jnp.abs(pair[0] - pair[-1]) / 2
+    return pair.mean(0) - pessimism * jnp.abs(pair[0] - pair[1]) / 2

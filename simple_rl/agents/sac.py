@@ -4,7 +4,7 @@
 
 The critics regress on `r + discount V(s')`, the actor ascends `V`, and `alpha` is tuned toward the
 target entropy. A part of each batch is also dreamed on for a few steps. There `V` is a
-lambda-return whose lambda is the `Trust` in each step. The actor's gradient goes back through the
+lambda-return whose lambda is the `Trust` in the model. The actor's gradient goes back through the
 model, as in SAC-SVG (Amos et al., 2021), and the critics learn from those steps too (Feinberg et
 al., 2018). At a trust of 0, this is plain SAC.
 """
@@ -22,12 +22,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from annotated_types import Interval
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from numpy.typing import NDArray
 
 from simple_rl.agents.algorithm import Agent, Algorithm, Experience
-from simple_rl.agents.critics import Critics, Moments
+from simple_rl.agents.critics import Critics
 from simple_rl.agents.rollout import where
-from simple_rl.agents.scales import STEPS_FOR_CLASSES, TYPICAL_REWARD, Scales
+from simple_rl.agents.scales import TYPICAL_REWARD, Scales
 from simple_rl.agents.soft_values import CriticBatch, Expansion, SoftValues, Starts
 from simple_rl.agents.trust import Trust
 from simple_rl.config.binding import part
@@ -45,22 +46,17 @@ from simple_rl.trainer.tasks import Optimizer, Scalars, Task, Terms, Weighted
 from simple_rl.trainer.update import apply_gradients, train_step
 
 CRITIC_UPDATES = 2  # In an iteration, for one of the actor.
-TARGET_RATE = 0.04
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
-EXPLORATION_HALF_LIFE, IMITATION_HALF_LIFE = 10000, 3000  # Real steps.
+# In real steps. Where an episode can end, exploring soon costs more than it finds.
+EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 10_000, 1000, 3000
+RARE_REWARD_STEPS = 10  # A sparse reward says as much as so many steps of a dense one.
 # Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
 EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.2, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
 # The policy is the actor's Polyak average, over this share of the iterations so far. The actor
 # itself is always trying something that no real step has yet put to the test.
 AVERAGED_SHARE, MOST_AVERAGED = 0.05, 1500
-ONLINE = 0
-RESCALE = 1
-PRESERVE = 1
-CLIP = 1
-POPART = 0
-SIGMA = 1.0
 ATTENTION_WEIGHT = 0.03
 
 
@@ -89,22 +85,22 @@ class ActorOutputs(NamedTuple):
 class SAC(Algorithm):
     optimizer: Optimizer = part("policy/Optimizer", Optimizer())
     critic_optimizer: Optimizer = part("critic/Optimizer", Optimizer())
-    iterations: Positive = 1.0  # For each real step.
-    batch_size: Annotated[int, Interval(ge=2, le=10**6)] = 128
+    iterations: Positive = 1.2  # For each real step.
+    batch_size: Annotated[int, Interval(ge=2, le=10**6)] = 64
     width: Width = 128  # Of the critics.
     depth: Depth = 2
     discount: Annotated[float, Interval(ge=0, le=0.9999)] | None = None  # None: see `Scales`.
-    steps: Depth | None = 3  # Of real rewards in a target. None fits the action space.
-    entropy: float = -1.0  # Wanted of each continuous dimension. A uniform one has 0.69.
+    target_rate: Share = 0.08  # Of the target critics' moving average, in an iteration.
+    steps: Depth = 3  # Of real rewards in a target.
+    entropy: float = -1.2  # Wanted of each continuous dimension. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete dimensions, as a share of the most.
     dreams: Size = 32
-    horizon: Depth = 3
+    horizon: Depth = 2
     rollout_epsilon: Share = 0.0  # The chance of random discrete actions in a dream's first step.
     persistence: Share = 0.95  # The chance that a trusted dream goes on in the next iteration.
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
-    penalty: Weight = 0.0  # A cost in the same units, which stays.
+    penalty: Weight = 0.3  # A cost in the same units, in its place where nothing is explored.
     imitation: Weight = 1.0  # Of the cloning loss, where there is an expert. It decays.
-    final_rate: Share = 0.3  # Within each epoch the actor's rate falls to this share of itself.
 
     def replays(self, new_steps: int, earlier_steps: int) -> int:
         early = 1 + (EARLY_FACTOR - 1) * math.exp(-earlier_steps / EARLY_STEPS)
@@ -143,7 +139,7 @@ class SAC(Algorithm):
         )
 
     def evaluated(
-        self, agent: Agent, world: Simulator, rows: Int[Array, " batch"], seed: int
+        self, agent: Agent, world: Simulator, rows: NDArray[np.int32], seed: int
     ) -> Agent:
         measure = compiled("trust", SAC._measured_trust, self)
         trust = measure(*devices.replicate((agent, world, rows, np.uint32(seed))))
@@ -157,11 +153,8 @@ class SAC(Algorithm):
         return values.evaluated(world, memory.trust, rows, devices.key_at(seed))
 
     def adapted(self, agent: Agent, policy: SquashedActor, real: Buffer) -> Agent:
-        if not PRESERVE:
-            return agent._replace(policy=policy)
-        found: Agent = compiled("renormalized", _renormalized)(
-            *devices.replicate((agent, policy, real))
-        )
+        renormalize = compiled("renormalize", _renormalized)
+        found: Agent = renormalize(*devices.replicate((agent, policy, real)))
         return found
 
     def _values(self, agent: Agent, real: Buffer) -> tuple[SoftValues, SACState]:
@@ -181,14 +174,12 @@ class SAC(Algorithm):
         """
         real = experience.real
         values, memory = self._values(agent, real)
-        policy, scales, classes = values.policy, values.scales, bool(values.policy.layout.classes)
+        policy = values.policy
         actor_key, rows_key, target_key = jax.random.split(clock.key, 3)
         wanted, ranges = self._entropies(policy.layout, _exploration_weight(real))
 
         def objective(actor: SquashedActor) -> Any:
-            ours = dataclasses.replace(
-                values, policy=actor, critics=memory.critics if ONLINE else memory.targets
-            )
+            ours = dataclasses.replace(values, policy=actor)
             loss, outputs = self._actor_loss(ours, experience, memory, actor_key)
             return loss + self._imitation(actor, real, jax.random.fold_in(actor_key, 1)), outputs
 
@@ -207,17 +198,16 @@ class SAC(Algorithm):
         memory = memory._replace(actor_optimizer=actor_optimizer, log_temperatures=log_temperatures)
 
         rows = real.steps.draw(rows_key, CRITIC_UPDATES * self.batch_size)
-        steps = self.steps or (STEPS_FOR_CLASSES if classes else 1)
-        batches = [values.real(real.table, rows, steps, target_key)]
+        batches = [values.real(real.table, rows, self.steps, target_key)]
         if expansion:
             batches.append(expansion.batch)
             memory = memory._replace(
                 dreams=expansion.ends, continuation=self.persistence * expansion.whole_trust
             )
-        memory, losses = self._train_critics(memory, batches, scales, clock)
+        memory, losses = self._train_critics(memory, batches, clock)
         policy = dataclasses.replace(policy, encoder=memory.targets.encoder)
         policy, actor_offset = averaged(agent.policy, policy, clock.iteration)
-        report |= norms | losses | {"discount": scales.discount, "entropy": entropies.sum()}
+        report |= norms | losses | {"discount": values.scales.discount, "entropy": entropies.sum()}
         return Agent(policy, memory._replace(actor_offset=actor_offset)), report
 
     @property
@@ -249,13 +239,10 @@ class SAC(Algorithm):
         found = values.expanded(
             world, memory.trust, starts, noise, self._curiosity(real), dream_key
         )
-        share = 1 - found.trust
+        share = 1 - memory.trust.value
         value = (found.values.sum() + share * plain.sum()) / (count + share * len(plain))
         entropies = jnp.concatenate([entropies, found.entropies]).mean(0)
-        report["trust"] = memory.trust.of(jnp.ones(()))
-        skills = memory.trust.gains / jnp.maximum(memory.trust.weight, 1)
-        report |= {"still": skills[0], "blind": skills[1], "critic": skills[2]}
-        report |= {"diff": 1.0 * memory.trust.differentiable, "whole": found.whole_trust.mean()}
+        report["trust"] = memory.trust.value
         return -value, ActorOutputs(entropies, report, found)
 
     def _imitation(self, actor: SquashedActor, real: Buffer, key: PRNGKeyArray) -> Any:
@@ -270,30 +257,21 @@ class SAC(Algorithm):
         return self.imitation * 0.5 ** (own_steps / IMITATION_HALF_LIFE) * jnp.mean(terms["loss"])  # type: ignore[arg-type]
 
     def _curiosity(self, real: Buffer) -> Float[Array, ""]:
-        """The weight of novelty in a dreamed reward: a bonus that decays, less a penalty."""
-        return TYPICAL_REWARD * (
-            self.curiosity * _exploration_weight(real) - self.penalty * real.has_signal
-        )
+        """The weight of novelty in a dreamed reward: a bonus that decays, or else a penalty."""
+        bonus, cost = self.curiosity * _exploration_weight(real), self.penalty * real.has_signal
+        return TYPICAL_REWARD * jnp.where(_explores(real), bonus, -cost)
 
     def _train_critics(
-        self, memory: SACState, batches: list[CriticBatch], scales: Scales, clock: Clock
+        self, memory: SACState, batches: list[CriticBatch], clock: Clock
     ) -> tuple[SACState, Scalars]:
-        critics = memory.critics
-        optimizer = memory.critic_optimizer
+        critics, optimizer = memory.critics, memory.critic_optimizer
         task = _task(self.critic_optimizer)
         for turn in range(CRITIC_UPDATES):
             batch = jax.tree.map(functools.partial(_share, turn), *batches)
-            if CLIP:
-                batch = batch._replace(targets=batch.targets.clip(scales.low, scales.high))
             critics, optimizer, report = train_step(
                 task, critics, optimizer, batch, clock.key, clock.iteration
             )
-        targets = optax.incremental_update(critics, memory.targets, TARGET_RATE)
-        if POPART:
-            seen, old = batches[0].targets, critics.moments
-            new = Moments(seen.mean(), jnp.maximum(SIGMA * seen.std(), 0.02))
-            new = optax.incremental_update(new, old, 0.01)
-            critics, targets = critics.renormalized(new), targets.renormalized(new)
+        targets = optax.incremental_update(critics, memory.targets, self.target_rate)
         memory = memory._replace(critics=critics, critic_optimizer=optimizer, targets=targets)
         return memory, {f"critic_{name}": value for name, value in report.items()}
 
@@ -318,20 +296,26 @@ def averaged(
     return average, jax.tree.map(operator.sub, actor, average)
 
 
+def _explores(real: Buffer) -> Bool[Array, ""]:
+    """Not offline, nor with an expert."""
+    return (real.steps.size > real.steps.initial_size) & (real.expert is None)
+
+
 def _exploration_weight(real: Buffer) -> Float[Array, ""]:
-    """From 1, it decays once rewards have varied. Offline or with an expert it is 0."""
-    online = (real.steps.size > real.steps.initial_size) & (real.expert is None)
-    return online * 0.5 ** (real.has_signal * real.steps.size / EXPLORATION_HALF_LIFE)
+    """From 1, it decays once rewards have varied."""
+    steps = real.has_signal * jnp.minimum(real.steps.size, RARE_REWARD_STEPS * real.rewarded_steps)
+    half_life = jnp.where(real.has_endings, HALF_LIFE_WITH_ENDINGS, EXPLORATION_HALF_LIFE)
+    return _explores(real) * 0.5 ** (steps / half_life)
 
 
 def _rescaled(memory: SACState, scale: Float[Array, ""], real: Buffer) -> SACState:
     """The critics keep their values in new units, as in Pop-Art (van Hasselt et al., 2016)."""
-    ratio = jnp.where(memory.reward_scale > 0, scale / memory.reward_scale, 1) if RESCALE else 1
+    ratio = jnp.where(memory.reward_scale > 0, scale / memory.reward_scale, 1)
     critics, targets = (
-        dataclasses.replace(x, moments=optax.tree.scale(ratio, x.moments))
+        dataclasses.replace(x, heads=optax.tree.scale(ratio, x.heads))
         for x in (memory.critics, memory.targets)
     )
-    known = jnp.where(real.reward_range.any(), scale, 0)
+    known = jnp.where(real.rewarded_steps > 0, scale, 0)
     return memory._replace(critics=critics, targets=targets, reward_scale=known)
 
 
@@ -388,9 +372,7 @@ def _critic_loss(critics: Critics, batch: CriticBatch, keys: PRNGKeyArray) -> Te
     if critics.encoder and batch.frames:
         seen, nll = critics.encoder.with_loss(batch.frames)
         inputs = jnp.concatenate([inputs, seen], axis=-1)
-    loss = (
-        ((critics(inputs, batch.actions) - batch.targets) / critics.moments.deviation) ** 2
-    ).sum(0)
+    loss = ((critics(inputs, batch.actions) - batch.targets) ** 2).sum(0)
     terms = {"loss": loss}
     if nll is not None:
         terms = {"loss": loss + ATTENTION_WEIGHT * nll, "focus_loss": nll}

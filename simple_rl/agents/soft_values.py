@@ -21,6 +21,7 @@ from simple_rl.policies.squashed import SquashedActor
 from simple_rl.trainer import devices
 
 MOST_NOVELTY = 5.0
+MOST_UNROLLED = 4  # Steps of a dream. A loop is slower, and keeps the second core waiting.
 DRAWS = 4  # Of the model, whose mean is its forecast of a step.
 
 Rows = Int[Array, " batch"]
@@ -49,7 +50,6 @@ class Expansion(NamedTuple):
 
     values: Values  # Of the states that they began from.
     entropies: Float[Array, "batch 2"]  # Of the policy there.
-    trust: Float[Array, ""]  # In their first steps.
     batch: CriticBatch
     ends: Starts
     whole_trust: Values  # In each whole dream, and 0 for one that terminated.
@@ -129,7 +129,8 @@ class SoftValues:
         history = devices.spread(starts.history.latest(policy.frames))
         start = ClosedLoop(world.at(starts.rows, starts.history), policy.begin(history))
         during, after = (jax.tree.map(operator.itemgetter(at), noise) for at in (slice(-1), -1))
-        end, steps = rollout(policy, step, start, during, jax.random.split(key, horizon))
+        keys = jax.random.split(key, horizon)
+        end, steps = rollout(policy, step, start, during, keys, unroll=horizon <= MOST_UNROLLED)
         last = policy.act(end.carry, end.state.observation, after)[1]
         decisions = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x]), steps.decisions, last)
         taken, values = (x.reshape(horizon + 1, -1) for x in self.of(decisions))
@@ -138,20 +139,19 @@ class SoftValues:
         disagreement = jax.lax.stop_gradient(info.get("disagreement", jnp.zeros_like(rewards)))
         novelty = trust.novelty(disagreement)
         rewards = self.scales.reward * rewards + curiosity * jnp.clip(novelty - 1, 0, MOST_NOVELTY)
-        trusts, discounts = trust.of(novelty), self.scales.discount * ~terminated
-        targets, value = trusted_returns(rewards, discounts, trusts, gated(taken), values)
+        discounts = self.scales.discount * ~terminated
+        targets, value = trusted_returns(rewards, discounts, trust.value, gated(taken), values)
 
         # A step's weight is the trust in all the steps up to it.
-        weights = jnp.cumprod(trusts * alive(terminated), axis=0).ravel()
+        weights = jnp.cumprod(trust.value * alive(terminated), axis=0).ravel()
         dreamed = decisions.details.history, decisions.action
         histories, actions = jax.tree.map(lambda x: x[: len(weights)], dreamed)
         return Expansion(
             value,
             entropies=steps.decisions.details.entropies[0],
-            trust=trusts[0].mean(),
             batch=CriticBatch(*self._seen(histories), actions, targets.ravel(), weights),
             ends=Starts(last.details.history, end.state.row),
-            whole_trust=(trusts * ~terminated).prod(0),
+            whole_trust=(trust.value * ~terminated).prod(0),
         )
 
     def evaluated(self, world: Simulator, trust: Trust, rows: Rows, key: PRNGKeyArray) -> Trust:
@@ -181,11 +181,10 @@ class SoftValues:
         same = Prediction(history.observation, *jax.tree.map(jnp.zeros_like, came[1:]))
         steps = jax.tree.map(lambda *x: jnp.stack(x), came, same)
         real, still = jax.lax.map(lambda step: td_target(step, history, action), steps)
-        critic = self.critics(self.policy.inputs(history), action).mean(0)
         moved = jnp.where(jnp.arange(layout.size) < layout.reals, shuffled, action)
         slopes = self._follows_slopes and _is_differentiable(world, rows, action, moved, key)
         return trust.measured(
-            real, model, jnp.stack([still, blind, critic]), disagreement[0], jnp.asarray(slopes)
+            real, model, jnp.stack([still, blind]), disagreement[0], jnp.asarray(slopes)
         )
 
     @property
@@ -208,7 +207,7 @@ def _is_differentiable(
     seen, pull_back = jax.vjp(following, action)
     # A Jacobian-vector product by two reverse passes, since a custom gradient has no forward mode.
     slopes = jax.grad(lambda x: (pull_back(x)[0] * (other - action)).sum())(jnp.zeros_like(seen))
-    return ((slopes != 0).any(0) | (following(other) == seen).all(0)).all()
+    return jnp.all((slopes != 0).any(0) | (following(other) == seen).all(0))
 
 
 @jax.custom_vjp

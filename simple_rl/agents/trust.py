@@ -16,64 +16,65 @@ from jaxtyping import Array, Bool, Float
 
 DECAY = 0.7  # The weight that earlier measurements keep at each new one.
 TINY = 1e-12
-POWER = 1
-NOVELTY = 1
 
 Values = Float[Array, " batch"]
 
 
 class Trust(NamedTuple):
-    """Decaying sums over the measurements. Those of a skill are in units of its own spread."""
+    """Decaying sums over the measurements."""
 
     weight: Float[Array, ""]
-    gains: Float[Array, " baselines"]
+    skills: Float[Array, " 2"]  # Over "nothing changes", and over shuffled actions.
     disagreement: Float[Array, ""]
     differentiable: Bool[Array, ""]  # Whether the model's derivative has all of an action's effect.
 
     @classmethod
     def none(cls) -> Self:
-        return cls(jnp.zeros(()), jnp.zeros(3), jnp.zeros(()), jnp.zeros((), bool))
+        return cls(jnp.zeros(()), jnp.zeros(2), jnp.zeros(()), jnp.zeros((), bool))
 
     def measured(
         self,
         real: Values,
         model: Values,
-        baselines: Float[Array, "baselines batch"],
+        baselines: Float[Array, "2 batch"],
         disagreement: Values,
         differentiable: Bool[Array, ""],
     ) -> Self:
         """An error that all steps share changes no action, so it is left out."""
         gains = (real - baselines).var(-1) - (real - model).var()
         skills = jnp.clip(gains / ((model - baselines).var(-1) + TINY), -1, 1)
-        new = 1.0, skills, disagreement.mean()
-        sums = (DECAY * old + x for old, x in zip(self[:3], new, strict=True))
-        return type(self)(*sums, differentiable)
+        return type(self)(
+            DECAY * self.weight + 1,
+            DECAY * self.skills + skills,
+            DECAY * self.disagreement + disagreement.mean(),
+            differentiable,
+        )
 
     def novelty(self, disagreement: Values) -> Values:
         """The members' disagreement on a step, as a multiple of that on the measured ones."""
         return (disagreement + TINY) / (self.disagreement / jnp.maximum(self.weight, 1) + TINY)
 
-    def of(self, novelty: Values) -> Values:
-        """0 until something is measured. Half of the distrust grows with the squared novelty."""
-        skills = self.gains / jnp.maximum(self.weight, 1)
-        skill = jnp.clip(jnp.minimum(skills[1], (1 + skills[0]) / 2), 0, 1)
-        skill = skill**POWER
-        doubt = (1 + jnp.minimum(novelty, 1e6) ** (2 * NOVELTY)) / 2
-        return skill / (skill + (1 - skill) * doubt)
+    @property
+    def value(self) -> Float[Array, ""]:
+        """The lesser of the model's two least-squares weights against the baselines, `(1 + skill)
+        / 2`. Against its shuffled self, a model of pure noise has a half, so that is taken off.
+        """
+        still, shuffled = self.skills / jnp.maximum(self.weight, 1)
+        return jnp.clip(jnp.minimum((1 + still) / 2, shuffled), 0, 1)
 
 
 def trusted_returns(
     rewards: Float[Array, "steps batch"],
     discounts: Float[Array, "steps batch"],
-    trusts: Float[Array, "steps batch"],
+    trust: Float[Array, ""],
     taken: Float[Array, "steps+1 batch"],
     values: Float[Array, "steps+1 batch"],
 ) -> tuple[Float[Array, "steps batch"], Values]:
-    """A lambda-return whose lambda is each step's trust: targets for the actions that were taken,
+    """A lambda-return whose lambda is the trust: targets for the actions that were taken,
     and the first state's value. `taken` and `values` are the critics' own estimates of those.
     """
     value, targets = values[-1], []
     for step in reversed(range(len(rewards))):
         targets.append(rewards[step] + discounts[step] * value)
-        value = values[step] + trusts[step] * (targets[-1] - taken[step])
+        value = values[step] + trust * (targets[-1] - taken[step])
     return jnp.stack(targets[::-1]), value

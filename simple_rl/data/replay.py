@@ -144,8 +144,8 @@ class Replay:
             steps=self._sampler(timely, recency=0),
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
+            rewarded_steps=np.int32(np.count_nonzero(rewards)),  # type: ignore[arg-type]
             has_endings=has_endings,
-            reward_range=_floats([rewards.min(initial=0), rewards.max(initial=0)]),
             episode_length=_floats(length),
             reward_spread=spread,
             penalty=self._penalty(max(scale, spread)),
@@ -186,10 +186,9 @@ class Replay:
             return None
         deviation = vector_of(table.observations)[: max(self.rows, 1)].std(0, dtype=float)
         inverse = 1 / np.where(deviation > 0, deviation, 1)
-        penalty = ConstraintPenalty(layout.limit_arrays, *map(_floats, (inverse, weight, 0, 0)))
+        penalty = ConstraintPenalty(layout.limit_arrays, *map(_floats, (inverse, weight, 0)))
         rewards = table.rewards - np.roll(penalty.cost(table.observations), -1) * self._is_step
-        extremes = _floats([rewards.min(), rewards.max()])
-        return penalty._replace(rewards=_floats(rewards), reward_range=extremes)
+        return penalty._replace(rewards=_floats(rewards))
 
     def _sampler(self, chosen: NDArray[np.bool_], recency: float) -> Sampler:
         found = np.flatnonzero(chosen)

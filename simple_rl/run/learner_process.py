@@ -228,7 +228,7 @@ class _RemoteMode(LearnerMode):
         learning.held = None
         learning.ask("begin", self.name, arrays, span)
         while found := learning.ask("advance"):
-            yield state, *found
+            yield state, found[0], found[1]
 
     def gathered(self, state: State) -> State:
         self._learning.held = trees.from_arrays(state, self._learning.ask("gather"))

@@ -126,7 +126,7 @@ class TrainWithModel(TrainPolicy):
         length = np.int32(min(data.time_limit or data.replay.longest_episode, LONGEST_DREAM))
         # Where an episode spans several epochs, it is dreamed only once in so many.
         epoch = span.epoch
-        if epoch.new_steps and epoch.round % max(length // epoch.new_steps, 1):
+        if epoch.new_steps and epoch.round % max(int(length) // epoch.new_steps, 1):
             return row
         seed = np.uint32(seeds.derive(settings.seed, "dreamed return", span.epoch.number))
         dream = compiled("dreamed_return", dreamed_return, settings.collection_sampling, count)

@@ -1,5 +1,6 @@
 """The preset general as a pipeline: its budget, its episodes, its goals, and its resuming."""
 
+import itertools
 import shutil
 
 import jax
@@ -254,3 +255,17 @@ def test_the_envs_of_the_extras_resume_within_an_episode(tmp_path, name):
     train(tmp_path, *bindings, env=name, steps=20)
     assert train(tmp_path, *bindings, env=name, steps=25)["repeated_steps"] == 20
     assert [each.steps for each in episodes(tmp_path)] == [25]
+
+
+def test_trust_is_measured_on_the_new_steps_of_every_stream(tmp_path, monkeypatch):
+    measured = []
+
+    def evaluated(self, agent, world, rows, seed):
+        measured.append((set(np.asarray(rows)), set(world.buffer.steps.all())))
+        return agent
+
+    monkeypatch.setattr(SAC, "evaluated", evaluated)
+    train(tmp_path, "SimPLe.real_streams=2", "Eval.episodes=0")
+    (first, _), *later = measured
+    assert 0 < len(first) < 20  # The new model's held-out steps.
+    assert [x for x, _ in later] == [b - a for (_, a), (_, b) in itertools.pairwise(measured)]

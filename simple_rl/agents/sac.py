@@ -47,7 +47,7 @@ from simple_rl.trainer.update import apply_gradients, train_step
 
 CRITIC_UPDATES = 2  # In an iteration, for one of the actor.
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
-EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
+EARLY_STEPS, EARLY_FACTOR = 700, 6  # The first real steps get more iterations each.
 # In real steps. Where an episode can end, exploring soon costs more than it finds.
 EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 10_000, 1000, 3000
 RARE_REWARD_STEPS = 10  # A sparse reward says as much as so many steps of a dense one.

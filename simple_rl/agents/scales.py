@@ -29,12 +29,12 @@ class Scales(NamedTuple):
 
     @classmethod
     def of(cls, buffer: Buffer, discount: float | None, classes: bool = False) -> Self:
-        longest = HIGHEST_FOR_CLASSES if classes else HIGHEST_WITH_ENDINGS
         pessimism = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
-        horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, longest]))
-        grown = jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
-        highest = jnp.where(buffer.has_endings, 1 - 1 / grown, HIGHEST_DISCOUNT)
+        horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS]))
+        grown = 1 - 1 / jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
+        longest = HIGHEST_FOR_CLASSES if classes else grown
+        highest = jnp.where(buffer.has_endings, longest, HIGHEST_DISCOUNT)
         fitting = jnp.clip(fitting, LOWEST_DISCOUNT, highest)
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale

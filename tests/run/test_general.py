@@ -102,7 +102,7 @@ def test_later_steps_get_fewer_updates(tmp_path):
     train(tmp_path, *rates, "SimPLe.taper=20", "Eval.episodes=0", steps=100)
     # By the root of 20 over the steps before: 1, 0.71, 0.58 and 0.5.
     assert [row["steps"] for row in rows(tmp_path, "world_model")][1:] == [10, 8, 6, 5]
-    assert [row["steps"] for row in rows(tmp_path, "policy")][1:] == [12, 9, 7, 6]
+    assert [row["steps"] for row in rows(tmp_path, "policy")][1:] == [24, 17, 14, 11]
 
 
 def test_chance_takes_every_other_epoch_while_nothing_has_paid(tmp_path):

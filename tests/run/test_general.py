@@ -269,3 +269,10 @@ def test_trust_is_measured_on_the_new_steps_of_every_stream(tmp_path, monkeypatc
     (first, _), *later = measured
     assert 0 < len(first) < 20  # The new model's held-out steps.
     assert [x for x, _ in later] == [b - a for (_, a), (_, b) in itertools.pairwise(measured)]
+
+
+def test_beside_a_baseline_two_members_are_left_to_train_the_policy():
+    own = f"Baseline.controller='{PROBES}:anything'"
+    model = settings_of(own, config=["general"]).model
+    assert model.members - model.held_out_members == 2
+    assert settings_of(own, "Ensemble.members=2", config=["general"]).model.members == 2

@@ -133,18 +133,23 @@ def test_whichever_is_lost_the_others_ask_for_a_requeue_and_the_bytes_stay(tmp_p
         [child] = (x for x in psutil.Process(process.pid).children() if "serve" in x.cmdline()[2])
         return child
 
-    steps = "--set=SimPLe.n_epochs=5", "--set=SAC.iterations=10", "--set=Saving.seconds=0.3"
+    steps = "--set=SimPLe.n_epochs=12", "--set=SAC.iterations=0.5", "--set=Saving.seconds=0"
     arguments, run = (f"--config={GENERAL}", SHARDED, *steps), tmp_path / "run"
     trained(tmp_path / "calm", *arguments)
     blows = [
         (lambda both: both[1].kill(), [75, -9]),
         (lambda both: both[0].kill(), [-9, 75]),
-        (lambda both: [x.terminate() for x in both], [75, 75]),
         (lambda both: learner(both[1]).kill(), [75, 75]),
+        (lambda both: [x.terminate() for x in both], [75, 75]),
     ]
-    for epoch, (blow, expected) in enumerate(blows):
+
+    def epochs():
+        return len(rows(run, "policy")) if (run / "metrics.jsonl").exists() else 0
+
+    for blow, expected in blows:
+        before = epochs()
         with started(run, *arguments) as both:
-            wait_until(lambda n=epoch: (run / "metrics.jsonl").exists() and rows(run, "policy")[n:])
+            wait_until(lambda before=before: epochs() > before)
             blow(both)
             assert ended(both, seconds=60)[0] == expected
     trained(run, *arguments)

@@ -42,8 +42,14 @@ class HostLost(Interrupted):
         return "another process of the run was stopped or lost; the same commands resume"
 
 
+class LearnerKilled(HostLost):
+    """As if the kill had hit its host's own process. It may lack memory, and then would again."""
+
+    exit_code = 137
+
+
 class HostFailed(Error):
-    """On a host other than the first. `srun` reports the highest code, so no requeue follows."""
+    """The other hosts cannot be told. `srun` reports the highest code, so none is requeued."""
 
     exit_code = 78
 

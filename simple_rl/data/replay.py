@@ -144,7 +144,7 @@ class Replay:
             steps=self._sampler(timely, recency=0),
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
-            rewarded_steps=np.int32(np.count_nonzero(rewards)),  # type: ignore[arg-type]
+            rewarded_steps=np.int32(np.count_nonzero(trained_on)),  # type: ignore[arg-type]
             has_endings=has_endings,
             episode_length=_floats(length),
             reward_spread=spread,

@@ -30,6 +30,7 @@ class Run:
         self._earlier_calls = counters.repeated_steps + max(
             counters.real_steps + counters.eval_steps, stored + self.files.scored_steps
         )
+        self._earlier_calls -= self.envs.steps if self.envs else 0  # If it was left open.
 
     @property
     def epoch(self) -> Epoch:

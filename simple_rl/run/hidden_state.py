@@ -41,11 +41,17 @@ def check(run: Run) -> None:
     """Raises HiddenState, unless the user has chosen, or some weights are worth keeping."""
     settings, store = run.settings, run.files.episodes
     inherits = settings.baseline.controller or settings.initial_model
-    if settings.hidden_state is None and not (inherits or run.files.counters.has_learned):
-        batches = itertools.chain(store.batches(INITIAL), store.batches(0))
-        if needs_history(batches, run.codecs):
+    if settings.hidden_state is not None or inherits or run.files.counters.has_learned:
+        return
+    if needs_history(itertools.chain(store.batches(INITIAL), store.batches(0)), run.codecs):
+        if settings.env.repeatable or settings.offline:
             log.info("the env hides a part of its state, so the policy gets a memory")
             raise HiddenState
+        log.warning(  # New networks would have to compile, and a real system cannot wait for that.
+            "the env hides a part of its state. For a policy with a memory, stop, and start a run "
+            "with %s = True, and with this one as its SimPLe.initial_episodes",
+            HIDDEN_STATE,
+        )
 
 
 def needs_history(batches: Iterable[EpisodeBatch], codecs: Codecs) -> bool:

@@ -6,6 +6,7 @@ hosts JAX aborts every process when one is lost, while the trainer has still to 
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +19,14 @@ from typing import Any
 
 import cloudpickle
 
-from simple_rl.core.errors import Error, HostLost, Interrupted, UsageError
+from simple_rl.core.errors import (
+    Error,
+    HostFailed,
+    HostLost,
+    Interrupted,
+    LearnerKilled,
+    UsageError,
+)
 from simple_rl.core.machine import refuse_on_windows
 from simple_rl.core.signals import stop
 from simple_rl.data.store import INITIAL
@@ -72,7 +80,8 @@ class LearnerProcess:
         """Waits for all the hosts, which must have been given the same `command`."""
         if several := self.hosts.processes > 1:
             log.info("process %d of %d joins at %s", *reversed(self.hosts[1:]), self.hosts[0])
-        if not self.ask((self.hosts, zlib.crc32(ascii(command).encode()), log.getEffectiveLevel())):
+        alike = self.ask((self.hosts, zlib.crc32(ascii(command).encode()), log.getEffectiveLevel()))
+        if not alike:
             raise UsageError(
                 "the processes of one run need the same command. "
                 "If each is meant to be a run of its own, give --processes 1"
@@ -92,7 +101,7 @@ class LearnerProcess:
         if (code := self._process.wait()) in failures:
             raise failures[code]("process 0 has failed; its log says why")
         if code:
-            raise Interrupted if stop.requested else HostLost
+            raise self.death()
 
     def give_way(self) -> None:
         """To the control loop."""
@@ -112,7 +121,7 @@ class LearnerProcess:
                     check()
                 kind, content = self._connection.recv()
             except (EOFError, OSError):
-                raise self._death() from None
+                raise self.death() from None
             if kind == "error":
                 raise content
             if kind == "answer":
@@ -120,8 +129,8 @@ class LearnerProcess:
             assert answer is not None
             message = answer(kind, content)
 
-    def close(self, exit_code: int) -> None:
-        """The other hosts exit with the same code."""
+    def close(self, exit_code: int) -> bool:
+        """Whether the other hosts, if there are any, could be told to exit with this code."""
         self._leaving, waits = True, self._joined and self.hosts.process == 0
         deadline = time.monotonic() + (LEAVING_SECONDS if exit_code else JOINING_SECONDS)
         with self._process, self._connection, stop.granting(LEAVING_SECONDS):
@@ -131,6 +140,7 @@ class LearnerProcess:
                     if self._connection.poll(WATCH_SECONDS):  # A cancelled request's answer.
                         self._connection.recv_bytes()
             self._process.kill()
+        return not waits or self._process.returncode == exit_code
 
     def _watch(self) -> None:
         """The loss of a host stops a collection too."""
@@ -139,8 +149,10 @@ class LearnerProcess:
             self.lost = True
             stop.request()
 
-    def _death(self) -> BaseException:
+    def death(self) -> BaseException:
         code, (coordinator, processes, _) = self._process.wait(), self.hosts
+        if self._joined and code == -signal.SIGKILL:
+            return LearnerKilled()
         if self._joined:
             return Interrupted() if stop.requested and not self.lost else HostLost()
         if processes > 1:
@@ -156,17 +168,18 @@ class LearnerProcess:
 
 @contextmanager
 def learner_process(hosts: Hosts, command: str = "") -> Iterator[LearnerProcess]:
-    process, exit_code = LearnerProcess(hosts), 0
+    process = LearnerProcess(hosts)
     try:
         process.join(command)
         yield process
     except BaseException as error:
-        exit_code = getattr(error, "exit_code", Error.exit_code)
+        told = process.close(getattr(error, "exit_code", Error.exit_code))
         if process.lost and isinstance(error, Interrupted):
-            raise HostLost from None
+            raise process.death() from None
+        if isinstance(error, Error) and not told:
+            raise HostFailed(str(error)) from error
         raise
-    finally:
-        process.close(exit_code)
+    process.close(0)
 
 
 def _check_unless_unsaved() -> None:

@@ -17,6 +17,7 @@ from simple_rl.run.collector import most_repeats
 from simple_rl.run.context import Run
 from simple_rl.run.dataset import Dataset
 from simple_rl.run.evaluation_plan import most_steps
+from simple_rl.run.hidden_state import HiddenState
 from simple_rl.run.run_files import RunFiles
 from simple_rl.run.settings import Resolved, SimPLe
 from simple_rl.run.sources import Sources
@@ -70,7 +71,12 @@ def opened(
             yield None
             return
 
-        stack.callback(pools.close)  # Before the lock is given up.
+        def close_envs(error: object, *_: object) -> None:
+            """Before the lock is given up. They stay as they stand for a run that opens again."""
+            if error is not HiddenState:
+                pools.close()
+
+        stack.push(close_envs)
         envs = sources.open_envs(settings, pools)
         if envs and load_controller:
             envs.attach(load_controller)
@@ -80,7 +86,7 @@ def opened(
         stop.check()
         if not before:
             stack.enter_context(directory.locked())
-            stack.callback(pools.close)
+            stack.push(close_envs)
             directory.check_still_new()
 
         inputs = changes.inputs(settings, envs, before.inputs if before else {})

@@ -158,6 +158,9 @@ def _remember(config: Config, stored: Config | None) -> None:
         if isinstance(value := config.value(key, default), int) and value < frames:
             config.bindings[key] = Binding(frames, "a default", ours=True)
 
+    earlier = config.value("SimPLe.initial_model")
+    if not stored and isinstance(earlier, str) and RunDirectory(earlier).begun:
+        stored = stored_config(RunDirectory(earlier))
     if stored and stored.value(HIDDEN_STATE) and config.value(HIDDEN_STATE, False) is None:
         config.bindings[HIDDEN_STATE] = stored.bindings[HIDDEN_STATE]  # As it was measured.
     policy = getattr(config.value("SimPLe.policy"), "name", "MLPPolicy").rpartition("/")[2]

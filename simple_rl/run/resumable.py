@@ -53,16 +53,20 @@ def _work(run: Run, mode: Mode, state: State, span: Span, others: int) -> State:
                 counters.seconds = time.monotonic() - began
                 show(mode.progress(span, step)[0])
                 if files.due and step < span.last:
+                    gathered = mode.gathered(state)
                     files.advance(others + step)
-                    files.save(mode.gathered(state))
+                    files.save(gathered)
                     stop.check()
+        # A remote learner can be interrupted, so it is asked before its steps are counted as done.
         state = mode.gathered(state)
+        findings = mode.finish(state, span) if learns else {}
         files.advance(others + span.last)
         if not learns:
             run.count_repeats()
+            findings = mode.finish(state, span)
         steps = counters.totals.get("steps", span.last - span.first)
         row: Row = {name: total / steps for name, total in counters.totals.items()}
-        row |= {"steps": steps} | mode.finish(state, span)
+        row |= {"steps": steps} | findings
         row = counters.close_mode(mode.name, row, seconds=time.monotonic() - began)
         if run.settings.saving.histograms:
             row[HISTOGRAMS] = histograms(mode.distributions(state, span))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -77,8 +78,10 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
     modelling = model_loop(settings).tasks[0] if model else None
     cloning = settings.cloning.task(1) if settings.cloning.steps else None
     start = compiled("start", _start, modelling, learner, cloning)
-    # On the host, since no one device may have room for it.
-    with devices.single_precision(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    host = None
+    with suppress(RuntimeError):  # JAX_PLATFORMS may leave it out.
+        host = jax.local_devices(backend="cpu")[0]
+    with devices.single_precision(), jax.default_device(host):  # No one GPU may have the room.
         state: State = jax.device_get(start(*pinned((model, policy, networks))))
     if isinstance(settings.policy, IncrementalPolicy) and settings.offline and cloning:
         state = state._replace(clone=state.agent.policy)
@@ -126,7 +129,8 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
 def with_earlier_weights(state: State, run: str) -> State:
     """The model, the policy and any critics of an earlier run with the same architecture."""
     saved = Checkpoints(RunDirectory.existing(run).checkpoints).newest()
-    wanted = MODEL_WEIGHTS, POLICY_WEIGHTS, "agent/memory/critics/", "agent/memory/targets/"
+    critics = (f"agent/memory/{name}" for name in ("critics/", "targets/", "reward_scale"))
+    wanted = MODEL_WEIGHTS, POLICY_WEIGHTS, *critics
     taken = {
         name: x for name, x in (saved.arrays if saved else {}).items() if name.startswith(wanted)
     }

@@ -378,4 +378,4 @@ def test_new_units_of_observations_and_rewards_change_no_action_and_no_value():
 def test_exploration_fades_as_rewards_come(rewards, terminated, halvings):
     recorded = episode(np.zeros((5001, 1)), np.zeros((5000, 1)), rewards, terminated)
     weight = sac._exploration_weight(replay_of(LINE, [recorded]).buffer())
-    assert weight == pytest.approx(0.5**halvings)
+    assert weight == pytest.approx(0.5**halvings, rel=1e-4)

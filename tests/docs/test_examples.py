@@ -1,6 +1,7 @@
 """The manual's own commands and examples run as they stand, on shrunken settings."""
 
 import json
+import re
 import shlex
 import shutil
 from contextlib import chdir
@@ -114,7 +115,9 @@ def test_commands_and_configs_are_understood(page, monkeypatch):
             assert {x for x in bound if not bound[x].ours} <= {
                 *resolve(parsing.read([], [text])).values
             }
-        for name, *words in commands(text.replace(" ...", "")) if language == "sh" else ():
+        for name, *words in (
+            commands(re.sub(r' (\.\.\.|"\$@")', "", text)) if language == "sh" else ()
+        ):
             assert program.commands[name].make_context(name, words).params
 
 

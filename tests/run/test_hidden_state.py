@@ -10,9 +10,9 @@ from scripts.sameness import differences
 from simple_rl.run.hidden_state import needs_history
 from simple_rl.spaces.codec import Codecs
 from tests import probes
-from tests.support import GENERAL, crash_sites, episode, episodes, slow, train_tiny
+from tests.support import GENERAL, crash_sites, episode, episodes, settings_of, slow, train_tiny
 
-QUICK = "SimPLe.real_steps_per_epoch=150", "SimPLe.n_epochs=2", "SimPLe.model=None"
+QUICK = "SimPLe.real_steps_per_epoch=140", "SimPLe.n_epochs=2", "SimPLe.model=None"
 QUICK += "Eval.episodes=0", "Env.kwargs={}"
 
 
@@ -44,7 +44,7 @@ def test_a_history_is_needed_only_where_it_predicts(delay, measured, noise, expe
     ("env", "more", "frames"),
     [
         (probes.Puck, [], 8),
-        slow(probes.Puck, ["Env.repeatable=False"], 8),
+        slow(probes.Puck, ["Env.repeatable=False"], 2),
         slow(probes.Puck, ["SimPLe.hidden_state=False"], 2),
         slow(lambda: gymnasium.make("Pendulum-v1"), [], 2),
     ],
@@ -52,9 +52,9 @@ def test_a_history_is_needed_only_where_it_predicts(delay, measured, noise, expe
 def test_a_run_finds_out_by_itself_and_keeps_its_steps(tmp_path, env, more, frames):
     for _ in range(2):
         status = train_tiny(tmp_path, *QUICK, *more, config=[GENERAL], env=env)
-        assert (status["state"], status["real_steps"]) == ("finished", 300)
+        assert (status["state"], status["real_steps"]) == ("finished", 280)
     assert simple_rl.load_policy(tmp_path).network.frames == frames
-    assert (sum(x.steps for x in episodes(tmp_path)), status["repeated_steps"]) == (300, 0)
+    assert (sum(x.steps for x in episodes(tmp_path)), status["repeated_steps"]) == (280, 0)
 
 
 @pytest.mark.slow
@@ -63,3 +63,11 @@ def test_a_crash_around_the_finding_changes_nothing(tmp_path, monkeypatch):
     for site in crash_sites(monkeypatch, run, *QUICK, **options)[:40:2]:
         train_tiny(site, *QUICK, "Saving.seconds=0", **options)
         assert not differences(site, run), site
+
+
+@pytest.mark.slow
+def test_a_run_that_starts_from_its_model_has_a_memory_too(tmp_path):
+    bindings = [x for x in QUICK if "model" not in x]
+    train_tiny(tmp_path / "first", *bindings, config=[GENERAL], env=probes.Puck)
+    heir = settings_of(f"SimPLe.initial_model='{tmp_path / 'first'}'", config=[GENERAL])
+    assert (heir.model.history, heir.policy.frames) == (8, 8)

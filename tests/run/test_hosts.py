@@ -139,7 +139,7 @@ def test_whichever_is_lost_the_others_ask_for_a_requeue_and_the_bytes_stay(tmp_p
     blows = [
         (lambda both: both[1].kill(), [75, -9]),
         (lambda both: both[0].kill(), [-9, 75]),
-        (lambda both: learner(both[1]).kill(), [75, 75]),
+        (lambda both: learner(both[1]).kill(), [75, 137]),
         (lambda both: [x.terminate() for x in both], [75, 75]),
     ]
 

@@ -95,12 +95,15 @@ def crowded(folder):
 
 
 def recipe(folder):
-    """As the docs have it. `srun` is a stand-in that starts each task on this machine."""
+    """As the docs have it, for one node: kept to the loopback address, `ray start` joins none."""
     [script] = re.findall(r"(?s)```sh\n(#!.*?)```", (ROOT / "docs" / "cluster.md").read_text())
-    (folder / "srun").write_text('#!/bin/sh\nshift\n"$@" & "$@"\n')
-    (folder / "srun").chmod(0o755)
-    path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = {"PATH": path, "HOME": str(folder), "SLURM_NTASKS": "2", "SLURM_CPUS_PER_TASK": "1"}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = {
+        "PATH": path,
+        "HOME": str(folder),
+        "SLURM_JOB_NUM_NODES": "1",
+        "SLURM_CPUS_PER_TASK": "1",
+    }
     arguments = command(folder, "remote", bindings=["Env.resources={'CPU': 1}"])[len(PROGRAM) + 1 :]
     subprocess.run(
         ["bash", "-c", script, "job", *arguments], env=os.environ | variables, check=True

@@ -92,6 +92,7 @@ def crowded(folder):
             line = command(folder, name, *arguments, bindings=["Env.resources={'licence': 1}"])
             result = subprocess.run(line, capture_output=True, text=True, timeout=120)
             assert (result.returncode, message in result.stdout + result.stderr) == (code, True)
+        ray.shutdown()
 
 
 def recipe(folder):

@@ -45,6 +45,8 @@ class Hosts(NamedTuple):
 
     def join(self) -> None:
         """Before anything else touches JAX. If a process is lost later, JAX aborts the others."""
+        # On several CPU threads, XLA can start two collectives in another order on each host.
+        os.environ["PJRT_NPROC"] = "1"
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM.
         jax.distributed.initialize(
             *self,

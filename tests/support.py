@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 from simple_rl_cli.commands import program
@@ -55,6 +56,20 @@ def wait_until(condition, seconds=240):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.2)
+
+
+def learner_of(process):
+    children = psutil.Process(process.pid).children()
+    [learner] = (x for x in children if "learner_server" in "".join(x.cmdline()))
+    return learner
+
+
+def assert_same_weights(*runs):
+    """To rounding, and with the optimisers' state."""
+    ours, theirs = (simple_rl.Checkpoints(run / "checkpoints").newest().arrays for run in runs)
+    assert any("/mu/" in name for name in ours)
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=2e-5, err_msg=name)
 
 
 def train_tiny(output_dir, *bindings, config=(TINY,), **options):

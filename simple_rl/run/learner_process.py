@@ -78,8 +78,9 @@ class LearnerProcess:
 
     def join(self, command: str) -> None:
         """Waits for all the hosts, which must have been given the same `command`."""
-        if several := self.hosts.processes > 1:
-            log.info("process %d of %d joins at %s", *reversed(self.hosts[1:]), self.hosts[0])
+        coordinator, processes, process = self.hosts
+        if several := processes > 1:
+            log.info("process %d of %d joins at %s", process, processes, coordinator)
         alike = self.ask((self.hosts, zlib.crc32(ascii(command).encode()), log.getEffectiveLevel()))
         if not alike:
             raise UsageError(

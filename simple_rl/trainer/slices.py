@@ -91,10 +91,8 @@ class Slices:
     def _tell_memory(self, arguments: Any) -> None:
         """Once, and only where there are devices to share the load."""
         if self._tells_memory:
-            self._tells_memory, sizes = (
-                False,
-                self._loop.lower(*arguments).compile().memory_analysis(),
-            )
+            self._tells_memory = False
+            sizes = self._loop.lower(*arguments).compile().memory_analysis()
             needed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
             megabytes = (needed + sizes.temp_size_in_bytes) / 1e6
             count = jax.device_count()

@@ -79,6 +79,7 @@ def test_what_is_queued_is_not_submitted_again(tmp_path, slurm):
 def test_jobs_side_by_side_take_the_gpus_in_turn_and_not_all_their_memory():
     shares = [sweeping.gpu_share(slot, 3, ["4", "7"]) for slot in range(3)]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in shares] == ["4", "7", "4"]
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"  # Which every job inherits.
     assert sweeping.gpu_share(0, 1, ["4", "7"]) == {}
 
 

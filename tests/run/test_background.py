@@ -12,7 +12,7 @@ import pytest
 import simple_rl
 from simple_rl.envs import pacing
 from tests import plants
-from tests.support import PLANT, PLANTS, PROGRAM, command, rows, wait_until
+from tests.support import PLANT, PLANTS, PROGRAM, command, learner_of, rows, wait_until
 
 RIG = "Env.repeatable=False", "Env.track={0: 1}"
 
@@ -29,12 +29,6 @@ def started(tmp_path, steps=100_000):
     wait_until(lambda: process.poll() is not None or len(plants.calls(tmp_path / "trace")) > 600)
     assert process.poll() is None, process.stderr.read()
     return process
-
-
-def learner_of(process):
-    children = psutil.Process(process.pid).children()
-    [learner] = (x for x in children if "learner_server" in "".join(x.cmdline()))
-    return learner
 
 
 def test_the_env_runs_on_while_the_learner_hangs_and_is_closed_when_it_dies(tmp_path):

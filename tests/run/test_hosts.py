@@ -7,15 +7,23 @@ import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
-import psutil
 import pytest
 
 from scripts.sameness import differences
-from simple_rl import Checkpoints, UsageError
+from simple_rl import UsageError
 from simple_rl.trainer import hosts
 from simple_rl.trainer.hosts import Hosts
-from tests.support import GENERAL, PROBES, PROGRAM, TINY, cli, rows, wait_until
+from tests.support import (
+    GENERAL,
+    PROBES,
+    PROGRAM,
+    TINY,
+    assert_same_weights,
+    cli,
+    learner_of,
+    rows,
+    wait_until,
+)
 
 SHARDED = "--set=Devices.shard_weights=True"
 
@@ -26,13 +34,13 @@ def free_address():
 
 
 @contextmanager
-def started(run, *arguments, count=2, each=((), (), ()), **variables):
-    shared = f"--coordinator={free_address()}", f"--processes={count}", f"--output-dir={run}"
+def started(run, *arguments, each=((), ()), **variables):
+    shared = f"--coordinator={free_address()}", "--processes=2", f"--output-dir={run}"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with ExitStack() as stack:
         processes = []
-        for number in range(count):
-            command = [*PROGRAM, "train", *shared, f"--process={number}", *arguments, *each[number]]
+        for number, own in enumerate(each):
+            command = [*PROGRAM, "train", *shared, f"--process={number}", *arguments, *own]
             process = subprocess.Popen(command, env=os.environ | variables, **pipes)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
@@ -49,12 +57,6 @@ def trained(run, *arguments, **options):
         codes, outputs = ended(processes)
     assert not any(codes), outputs
     return outputs
-
-
-def assert_same_weights(*runs):
-    ours, theirs = (Checkpoints(run / "checkpoints").newest().arrays for run in runs)
-    for name in ours:
-        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=2e-5, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -129,17 +131,13 @@ def test_sharding_halves_what_a_large_model_needs_of_two_devices(tmp_path):
 
 @pytest.mark.slow
 def test_whichever_is_lost_the_others_ask_for_a_requeue_and_the_bytes_stay(tmp_path):
-    def learner(process):
-        [child] = (x for x in psutil.Process(process.pid).children() if "serve" in x.cmdline()[2])
-        return child
-
     steps = "--set=SimPLe.n_epochs=12", "--set=SAC.iterations=0.5", "--set=Saving.seconds=0"
     arguments, run = (f"--config={GENERAL}", SHARDED, *steps), tmp_path / "run"
     trained(tmp_path / "calm", *arguments)
     blows = [
         (lambda both: both[1].kill(), [75, -9]),
         (lambda both: both[0].kill(), [-9, 75]),
-        (lambda both: learner(both[1]).kill(), [75, 137]),
+        (lambda both: learner_of(both[1]).kill(), [75, 137]),
         (lambda both: [x.terminate() for x in both], [75, 75]),
     ]
 
@@ -163,10 +161,7 @@ def test_a_host_that_leaves_or_falls_silent_stops_a_collection(tmp_path, number)
     arguments = f"--config={TINY}", f"--env={PROBES}:gated_cartpole"
     with started(tmp_path / "run", *arguments, GATE=str(gate)) as (first, second):
         wait_until(gate.with_suffix(".reached").exists)
-        [ours], [theirs] = (
-            [x for x in psutil.Process(each.pid).children() if "serve" in x.cmdline()[2]]
-            for each in (first, second)
-        )
+        ours, theirs = learner_of(first), learner_of(second)
         listening = {x.laddr.ip for x in ours.net_connections() if x.status == "LISTEN"}
         assert not listening & {"0.0.0.0", "::"}
         began = time.monotonic()

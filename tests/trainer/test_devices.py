@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from simple_rl import Checkpoints
-from tests.support import GENERAL, PROBES, ROOT, cli, rows, train_tiny
+from tests.support import GENERAL, PROBES, ROOT, assert_same_weights, cli, rows, train_tiny
 
 # One update of each kind, and then on from a checkpoint of the other count until it has learned.
 SCRIPT = f"""
@@ -41,13 +40,6 @@ def with_devices(count):
         "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={count}",
         "JAX_PLATFORMS": "cpu",
     }
-
-
-def assert_same_weights(one, four):
-    ours, theirs = (Checkpoints(run / "checkpoints").newest().arrays for run in (one, four))
-    assert any("/mu/" in name for name in ours)
-    for name in ours:
-        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=2e-5, err_msg=name)
 
 
 def start(count, own, other):

@@ -49,6 +49,9 @@ CASES = {
     "base-frozenlake": Case(0.5, "base", "FrozenLake-v1", seeds=LATER_SEEDS),
     "base-mountaincar": Case(90, "base", "MountainCarContinuous-v0", seeds=LATER_SEEDS),
     "general-cartpole": Case(475, "general", "CartPole-v1", (WHOLE,)),
+    "general-cartpole-early": Case(
+        475, "general", "CartPole-v1", ("SimPLe.steps=2000",), range(1, 21), episodes=20
+    ),
     "general-pendulum": Case(-180, "general", "Pendulum-v1", (WHOLE,)),
     "general-acrobot": Case(-100, "general", "Acrobot-v1", (WHOLE,)),
     "general-frozenlake": Case(0.5, "general", "FrozenLake-v1", (WHOLE,)),

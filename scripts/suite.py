@@ -36,7 +36,7 @@ class Task(NamedTuple):
 TASKS = {
     **{name: Task(f"dm_control/{name}-v0", 25_000, 2) for name in CONTROL},
     **{name: Task(f"{name}-v5", 50_000) for name in ("Hopper", "Walker2d", "HalfCheetah", "Ant")},
-    "LunarLander": Task("LunarLander-v3", 50_000),
+    **{name: Task(f"{name}-v3", 50_000) for name in ("LunarLander", "LunarLanderContinuous")},
     "FetchReach": Task("gymnasium_robotics:FetchReach-v4", 10_000),
 }
 # gymnasium-robotics 1.4 fails with our MuJoCo. To run this by name, install it with mujoco==3.3.7.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from numpy.typing import NDArray
 
 from simple_rl.data.batches import Buffer
 from simple_rl.models.simulator import Simulator
@@ -58,6 +59,16 @@ class Algorithm(abc.ABC):
 
     def after_cloning(self, agent: Agent) -> Agent:
         """For a learner whose own networks share a part with the policy."""
+        return agent
+
+    def adapted(self, agent: Agent, policy: Any, real: Buffer) -> Agent:
+        """Called before each epoch's iterations. `policy` is the agent's, with new normalisers."""
+        return agent._replace(policy=policy)
+
+    def evaluated(
+        self, agent: Agent, world: Simulator, rows: NDArray[np.int32], seed: int
+    ) -> Agent:
+        """Called once in each epoch, with real steps that the model has not trained on."""
         return agent
 
     def first_networks(self, policy: Any, layouts: Layouts, generator: np.random.Generator) -> Any:

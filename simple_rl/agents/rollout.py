@@ -42,6 +42,7 @@ def rollout(
     noise: Noise,
     chance: Any,
     restart: Callable[[Any], ClosedLoop] | None = None,
+    unroll: bool = False,
 ) -> tuple[ClosedLoop, Transitions]:
     """It can be differentiated. What terminates goes on regardless, unless there is a `restart`.
 
@@ -58,7 +59,7 @@ def rollout(
             then = where(prediction.terminated, restart(chance), then)
         return then, Transitions(decision, prediction)
 
-    return jax.lax.scan(advance, start, (noise, chance))
+    return jax.lax.scan(advance, start, (noise, chance), unroll=unroll)
 
 
 def alive(terminated: Bool[Array, "time batch"]) -> Bool[Array, "time batch"]:

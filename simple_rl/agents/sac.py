@@ -4,7 +4,7 @@
 
 The critics regress on `r + discount V(s')`, the actor ascends `V`, and `alpha` is tuned toward the
 target entropy. A part of each batch is also dreamed on for a few steps. There `V` is a
-lambda-return whose lambda is the `Trust` in each step. The actor's gradient goes back through the
+lambda-return whose lambda is the `Trust` in the model. The actor's gradient goes back through the
 model, as in SAC-SVG (Amos et al., 2021), and the critics learn from those steps too (Feinberg et
 al., 2018). At a trust of 0, this is plain SAC.
 """
@@ -22,37 +22,41 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from annotated_types import Interval
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from numpy.typing import NDArray
 
 from simple_rl.agents.algorithm import Agent, Algorithm, Experience
 from simple_rl.agents.critics import Critics
 from simple_rl.agents.rollout import where
-from simple_rl.agents.scales import STEPS_FOR_CLASSES, TYPICAL_REWARD, Scales
+from simple_rl.agents.scales import TYPICAL_REWARD, Scales
 from simple_rl.agents.soft_values import CriticBatch, Expansion, SoftValues, Starts
 from simple_rl.agents.trust import Trust
 from simple_rl.config.binding import part
 from simple_rl.config.types import Depth, Positive, Share, Size, Weight, Width
 from simple_rl.data.batches import Buffer, History
 from simple_rl.models.simulator import Simulator
+from simple_rl.nets.layers import MLP, Linear
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.squashed import SquashedActor
 from simple_rl.spaces.layouts import Layout, Layouts
+from simple_rl.trainer import devices
+from simple_rl.trainer.compiling import compiled
 from simple_rl.trainer.slices import Clock
 from simple_rl.trainer.tasks import Optimizer, Scalars, Task, Terms, Weighted
 from simple_rl.trainer.update import apply_gradients, train_step
 
 CRITIC_UPDATES = 2  # In an iteration, for one of the actor.
-TARGET_RATE = 0.04
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
-EARLY_STEPS, EARLY_FACTOR = 1000, 3  # The first real steps get more iterations each.
-EXPLORATION_HALF_LIFE, IMITATION_HALF_LIFE = 1000, 3000  # Real steps.
+EARLY_STEPS, EARLY_FACTOR = 700, 6  # The first real steps get more iterations each.
+# In real steps. Where an episode can end, exploring soon costs more than it finds.
+EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 10_000, 1000, 3000
+RARE_REWARD_STEPS = 10  # A sparse reward says as much as so many steps of a dense one.
 # Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
-EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.5, 0.4
+EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.2, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
 # The policy is the actor's Polyak average, over this share of the iterations so far. The actor
 # itself is always trying something that no real step has yet put to the test.
 AVERAGED_SHARE, MOST_AVERAGED = 0.05, 1500
-EVALUATED_STEPS, EVALUATION_PERIOD = 128, 500
 ATTENTION_WEIGHT = 0.03
 
 
@@ -64,7 +68,7 @@ class SACState(NamedTuple):
     critic_optimizer: optax.OptState
     log_temperatures: Float[Array, " 2"]
     trust: Trust
-    evaluated_at: Int[Array, " 2"]  # Of the trust: the held-out steps so far, and the iteration.
+    reward_scale: Float[Array, ""]  # That the critics have learned, or 0 before any reward.
     dreams: Starts  # Where the last iteration's dreams ended.
     continuation: Float[Array, " dreams"]  # The chance that each goes on from there.
 
@@ -81,22 +85,22 @@ class ActorOutputs(NamedTuple):
 class SAC(Algorithm):
     optimizer: Optimizer = part("policy/Optimizer", Optimizer())
     critic_optimizer: Optimizer = part("critic/Optimizer", Optimizer())
-    iterations: Positive = 1.0  # For each real step.
-    batch_size: Annotated[int, Interval(ge=2, le=10**6)] = 128
+    iterations: Positive = 1.2  # For each real step.
+    batch_size: Annotated[int, Interval(ge=2, le=10**6)] = 64
     width: Width = 128  # Of the critics.
     depth: Depth = 2
     discount: Annotated[float, Interval(ge=0, le=0.9999)] | None = None  # None: see `Scales`.
-    steps: Depth | None = None  # Of real rewards in a target. None fits the action space.
-    entropy: float = -0.3  # Wanted of each continuous dimension. A uniform one has 0.69.
+    target_rate: Share = 0.08  # Of the target critics' moving average, in an iteration.
+    steps: Depth = 3  # Of real rewards in a target.
+    entropy: float = -1.2  # Wanted of each continuous dimension. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete dimensions, as a share of the most.
     dreams: Size = 32
-    horizon: Depth = 3
+    horizon: Depth = 2
     rollout_epsilon: Share = 0.0  # The chance of random discrete actions in a dream's first step.
     persistence: Share = 0.95  # The chance that a trusted dream goes on in the next iteration.
     curiosity: Weight = 1.0  # In typical rewards, for each multiple of the usual disagreement.
-    penalty: Weight = 0.3  # A cost in the same units, which stays.
+    penalty: Weight = 0.3  # A cost in the same units, in its place where nothing is explored.
     imitation: Weight = 1.0  # Of the cloning loss, where there is an expert. It decays.
-    final_rate: Share = 0.3  # Within each epoch the actor's rate falls to this share of itself.
 
     def replays(self, new_steps: int, earlier_steps: int) -> int:
         early = 1 + (EARLY_FACTOR - 1) * math.exp(-earlier_steps / EARLY_STEPS)
@@ -128,24 +132,51 @@ class SAC(Algorithm):
             actor_optimizer=self._actor_task.start(policy),
             critic_optimizer=_task(self.critic_optimizer).start(networks),
             log_temperatures=jnp.full(2, math.log(FIRST_TEMPERATURE), jnp.float32),
-            trust=Trust(*jnp.zeros(len(Trust._fields))),
-            evaluated_at=jnp.zeros(2, jnp.int32),
+            trust=Trust.none(),
+            reward_scale=jnp.zeros(()),
             dreams=Starts(history, jnp.zeros(self.dreams, jnp.int32)),
             continuation=jnp.zeros(self.dreams),
         )
 
+    def evaluated(
+        self, agent: Agent, world: Simulator, rows: NDArray[np.int32], seed: int
+    ) -> Agent:
+        measure = compiled("trust", SAC._measured_trust, self)
+        trust = measure(*devices.replicate((agent, world, rows, np.uint32(seed))))
+        return agent._replace(memory=agent.memory._replace(trust=trust))
+
+    def _measured_trust(
+        self, agent: Agent, world: Simulator, rows: Int[Array, " batch"], seed: Int[Array, ""]
+    ) -> Trust:
+        world = world.for_training()
+        values, memory = self._values(agent, world.buffer)
+        return values.evaluated(world, memory.trust, rows, devices.key_at(seed))
+
+    def adapted(self, agent: Agent, policy: SquashedActor, real: Buffer) -> Agent:
+        renormalize = compiled("renormalize", _renormalized)
+        found: Agent = renormalize(*devices.replicate((agent, policy, real)))
+        return found
+
+    def _values(self, agent: Agent, real: Buffer) -> tuple[SoftValues, SACState]:
+        """By the target critics. The memory comes back in the present units of reward."""
+        policy = self.explorer(agent)
+        scales = Scales.of(real, self.discount, bool(policy.layout.classes))
+        memory = _rescaled(_with_background(agent.memory, policy), scales.reward, real)
+        wanted, _ = self._entropies(policy.layout, _exploration_weight(real))
+        temperatures = jnp.exp(memory.log_temperatures)
+        return SoftValues(policy, memory.targets, scales, temperatures, wanted), memory
+
     def learn_from(
         self, agent: Agent, experience: Experience, clock: Clock
     ) -> tuple[Agent, Scalars]:
-        policy, real, world = self.explorer(agent), experience.real, experience.world
-        memory = _with_background(agent.memory, policy)
-        trust_key, actor_key, rows_key, target_key = jax.random.split(clock.key, 4)
+        """Neither the actor's update nor the critics' waits for the other, so two cores can run
+        them side by side.
+        """
+        real = experience.real
+        values, memory = self._values(agent, real)
+        policy = values.policy
+        actor_key, rows_key, target_key = jax.random.split(clock.key, 3)
         wanted, ranges = self._entropies(policy.layout, _exploration_weight(real))
-        classes, temperatures = bool(policy.layout.classes), jnp.exp(memory.log_temperatures)
-        scales = Scales.of(real, self.discount, classes)
-        values = SoftValues(policy, memory.critics, scales, temperatures, wanted)
-        if world:
-            memory = _evaluated(memory, values, world, clock._replace(key=trust_key))
 
         def objective(actor: SquashedActor) -> Any:
             ours = dataclasses.replace(values, policy=actor)
@@ -167,19 +198,16 @@ class SAC(Algorithm):
         memory = memory._replace(actor_optimizer=actor_optimizer, log_temperatures=log_temperatures)
 
         rows = real.steps.draw(rows_key, CRITIC_UPDATES * self.batch_size)
-        slow = dataclasses.replace(policy, encoder=memory.targets.encoder)
-        later = dataclasses.replace(values, policy=slow, critics=memory.targets)
-        steps = self.steps or (STEPS_FOR_CLASSES if classes else 1)
-        batches = [later.real(real.table, rows, steps, target_key)]
+        batches = [values.real(real.table, rows, self.steps, target_key)]
         if expansion:
             batches.append(expansion.batch)
             memory = memory._replace(
                 dreams=expansion.ends, continuation=self.persistence * expansion.whole_trust
             )
-        memory, losses = self._train_critics(memory, batches, scales, clock)
-        policy = dataclasses.replace(policy, encoder=memory.critics.encoder)
+        memory, losses = self._train_critics(memory, batches, clock)
+        policy = dataclasses.replace(policy, encoder=memory.targets.encoder)
         policy, actor_offset = averaged(agent.policy, policy, clock.iteration)
-        report |= norms | losses | {"discount": scales.discount, "entropy": entropies.sum()}
+        report |= norms | losses | {"discount": values.scales.discount, "entropy": entropies.sum()}
         return Agent(policy, memory._replace(actor_offset=actor_offset)), report
 
     @property
@@ -193,7 +221,7 @@ class SAC(Algorithm):
         rows_key, act_key, dream_key, going_key, *noise_keys = jax.random.split(key, 6)
         real, world, frames = experience.real, experience.world, values.policy.frames
         count = self.dreams if world else 0
-        rows = real.steps.draw(rows_key, max(self.batch_size // 2, count + 1))
+        rows = real.steps.draw(rows_key, 2 * self.dreams)
         decision = values.act(real.table.history(rows[count:], frames), act_key)
         entropies, (_, plain) = decision.details.entropies, values.of(decision)
         report = {"value": plain.mean() / values.scales.reward}
@@ -211,10 +239,10 @@ class SAC(Algorithm):
         found = values.expanded(
             world, memory.trust, starts, noise, self._curiosity(real), dream_key
         )
-        share = 1 - found.trust
+        share = 1 - memory.trust.value
         value = (found.values.sum() + share * plain.sum()) / (count + share * len(plain))
         entropies = jnp.concatenate([entropies, found.entropies]).mean(0)
-        report["trust"] = memory.trust.of(jnp.ones(()))
+        report["trust"] = memory.trust.value
         return -value, ActorOutputs(entropies, report, found)
 
     def _imitation(self, actor: SquashedActor, real: Buffer, key: PRNGKeyArray) -> Any:
@@ -229,24 +257,21 @@ class SAC(Algorithm):
         return self.imitation * 0.5 ** (own_steps / IMITATION_HALF_LIFE) * jnp.mean(terms["loss"])  # type: ignore[arg-type]
 
     def _curiosity(self, real: Buffer) -> Float[Array, ""]:
-        """The weight of novelty in a dreamed reward: a bonus that decays, less a penalty."""
-        return TYPICAL_REWARD * (
-            self.curiosity * _exploration_weight(real) - self.penalty * real.has_signal
-        )
+        """The weight of novelty in a dreamed reward: a bonus that decays, or else a penalty."""
+        bonus, cost = self.curiosity * _exploration_weight(real), self.penalty * real.has_signal
+        return TYPICAL_REWARD * jnp.where(_explores(real), bonus, -cost)
 
     def _train_critics(
-        self, memory: SACState, batches: list[CriticBatch], scales: Scales, clock: Clock
+        self, memory: SACState, batches: list[CriticBatch], clock: Clock
     ) -> tuple[SACState, Scalars]:
-        critics = memory.critics
-        optimizer = memory.critic_optimizer
+        critics, optimizer = memory.critics, memory.critic_optimizer
         task = _task(self.critic_optimizer)
         for turn in range(CRITIC_UPDATES):
             batch = jax.tree.map(functools.partial(_share, turn), *batches)
-            batch = batch._replace(targets=batch.targets.clip(scales.low, scales.high))
             critics, optimizer, report = train_step(
                 task, critics, optimizer, batch, clock.key, clock.iteration
             )
-        targets = optax.incremental_update(critics, memory.targets, TARGET_RATE)
+        targets = optax.incremental_update(critics, memory.targets, self.target_rate)
         memory = memory._replace(critics=critics, critic_optimizer=optimizer, targets=targets)
         return memory, {f"critic_{name}": value for name, value in report.items()}
 
@@ -271,29 +296,52 @@ def averaged(
     return average, jax.tree.map(operator.sub, actor, average)
 
 
+def _explores(real: Buffer) -> Bool[Array, ""]:
+    """Not offline, nor with an expert."""
+    return (real.steps.size > real.steps.initial_size) & (real.expert is None)
+
+
 def _exploration_weight(real: Buffer) -> Float[Array, ""]:
-    """From 1, it halves with every so many informative steps. Offline or with an expert it is 0."""
-    online = (real.steps.size > real.steps.initial_size) & (real.expert is None)
-    return online * 0.5 ** (real.evidence / EXPLORATION_HALF_LIFE)
+    """From 1, it decays once rewards have varied."""
+    steps = real.has_signal * jnp.minimum(real.steps.size, RARE_REWARD_STEPS * real.rewarded_steps)
+    half_life = jnp.where(real.has_endings, HALF_LIFE_WITH_ENDINGS, EXPLORATION_HALF_LIFE)
+    return _explores(real) * 0.5 ** (steps / half_life)
 
 
-def _evaluated(memory: SACState, values: SoftValues, world: Simulator, clock: Clock) -> SACState:
-    """Measures the trust on new held-out steps, before the critics have trained on them.
+def _rescaled(memory: SACState, scale: Float[Array, ""], real: Buffer) -> SACState:
+    """The critics keep their values in new units, as in Pop-Art (van Hasselt et al., 2016)."""
+    ratio = jnp.where(memory.reward_scale > 0, scale / memory.reward_scale, 1)
+    critics, targets = (
+        dataclasses.replace(x, heads=optax.tree.scale(ratio, x.heads))
+        for x in (memory.critics, memory.targets)
+    )
+    known = jnp.where(real.rewarded_steps > 0, scale, 0)
+    return memory._replace(critics=critics, targets=targets, reward_scale=known)
 
-    While none come, it measures on the newest again, which can only flatter the critics.
-    """
-    held_out, (seen, when) = world.buffer.held_out, memory.evaluated_at
-    places = held_out.size - 1 - jnp.arange(EVALUATED_STEPS)
-    counts = places >= jnp.where(held_out.size > seen, seen, 0)
 
-    def measured() -> tuple[Trust, Array]:
-        rows = held_out.rows[jnp.maximum(places, 0)]
-        trust = values.evaluated(world, memory.trust, rows, counts, clock.key)
-        return trust, jnp.stack([held_out.size, clock.iteration])
+def _renormalized(agent: Agent, policy: SquashedActor, real: Buffer) -> Agent:
+    """With the normalisers of `policy`. Each first layer is refitted, to keep its outputs."""
+    history = real.table.history(real.steps.draw(devices.key_at(0), 512), policy.frames)
+    old, new = agent.policy.numbers(history), policy.numbers(history)
+    varies = new.var(0) > 1e-6
+    slope = jnp.where(varies, ((old - old.mean(0)) * new).mean(0) / new.var(0), 1)
+    shift = (old - slope * new).mean(0)
 
-    due = (held_out.size > seen) | (clock.iteration >= when + EVALUATION_PERIOD)
-    trust, evaluated_at = jax.lax.cond(due, measured, lambda: (memory.trust, memory.evaluated_at))
-    return memory._replace(trust=trust, evaluated_at=evaluated_at)
+    def refitted(body: MLP) -> MLP:
+        first, count = body.layers[0], len(slope)
+        weight = first.weight.at[:count].multiply(slope[:, None])
+        layer = Linear(weight, first.bias + shift @ first.weight[:count])
+        return dataclasses.replace(body, layers=(layer, *body.layers[1:]))
+
+    memory = agent.memory
+    policy, offset = (
+        dataclasses.replace(x, body=refitted(x.body)) for x in (policy, memory.actor_offset)
+    )
+    critics, targets = (
+        dataclasses.replace(x, bodies=tuple(map(refitted, x.bodies)))
+        for x in (memory.critics, memory.targets)
+    )
+    return Agent(policy, memory._replace(actor_offset=offset, critics=critics, targets=targets))
 
 
 def _with_background(memory: SACState, policy: SquashedActor) -> SACState:

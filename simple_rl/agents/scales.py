@@ -18,28 +18,24 @@ GROWING_STEPS = 2000, 12_000
 # the lesser critic, makes every move look worse than standing still.
 PESSIMISM_WITH_ENDINGS = 0.2
 # A maximum over discrete actions finds the critics' every error, and each step of the horizon adds
-# it again. So those get a shorter horizon, more pessimism, and n-step targets.
-HIGHEST_FOR_CLASSES, PESSIMISM_FOR_CLASSES, STEPS_FOR_CLASSES = 0.99, 0.6, 3
+# it again. So those get a shorter horizon, and more pessimism.
+HIGHEST_FOR_CLASSES, PESSIMISM_FOR_CLASSES = 0.99, 0.6
 
 
 class Scales(NamedTuple):
     reward: Float[Array, ""]  # The factor on rewards.
     discount: Float[Array, ""]
     pessimism: Float[Array, ""]
-    low: Float[Array, ""]  # The bounds of any value, by the rewards seen so far.
-    high: Float[Array, ""]
 
     @classmethod
     def of(cls, buffer: Buffer, discount: float | None, classes: bool = False) -> Self:
-        longest = HIGHEST_FOR_CLASSES if classes else HIGHEST_WITH_ENDINGS
         pessimism = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
-        horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, longest]))
-        grown = jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
-        highest = jnp.where(buffer.has_endings, 1 - 1 / grown, HIGHEST_DISCOUNT)
+        horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS]))
+        grown = 1 - 1 / jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
+        longest = HIGHEST_FOR_CLASSES if classes else grown
+        highest = jnp.where(buffer.has_endings, longest, HIGHEST_DISCOUNT)
         fitting = jnp.clip(fitting, LOWEST_DISCOUNT, highest)
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale
-        low, high = reward * buffer.reward_range / (1 - chosen)
-        bounds = jnp.minimum(low, 0) - 1, jnp.maximum(high, 0) + 1
-        return cls(reward, chosen, jnp.float32(pessimism) * buffer.has_endings, *bounds)
+        return cls(reward, chosen, jnp.float32(pessimism) * buffer.has_endings)

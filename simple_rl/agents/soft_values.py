@@ -13,6 +13,7 @@ from simple_rl.agents.rollout import ClosedLoop, alive, rollout
 from simple_rl.agents.scales import Scales
 from simple_rl.agents.trust import Trust, trusted_returns
 from simple_rl.data.batches import History, Table
+from simple_rl.models.model import Prediction
 from simple_rl.models.simulator import Simulator
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Decision
@@ -20,6 +21,8 @@ from simple_rl.policies.squashed import SquashedActor
 from simple_rl.trainer import devices
 
 MOST_NOVELTY = 5.0
+MOST_UNROLLED = 4  # Steps of a dream. A loop is slower, and keeps the second core waiting.
+DRAWS = 4  # Of the model, whose mean is its forecast of a step.
 
 Rows = Int[Array, " batch"]
 Values = Float[Array, " batch"]
@@ -47,7 +50,6 @@ class Expansion(NamedTuple):
 
     values: Values  # Of the states that they began from.
     entropies: Float[Array, "batch 2"]  # Of the policy there.
-    trust: Float[Array, ""]  # In their first steps.
     batch: CriticBatch
     ends: Starts
     whole_trust: Values  # In each whole dream, and 0 for one that terminated.
@@ -115,14 +117,20 @@ class SoftValues:
         """
         policy, horizon = self.policy, len(noise.normal) - 1
 
+        def gated(x: Array) -> Array:
+            """Through a model with no derivative, the actor follows the critics' slope alone."""
+            if self._follows_slopes:
+                return _gated(x, trust.differentiable)
+            return jax.lax.stop_gradient(x)
+
         def step(dream: Any, action: Array, key: PRNGKeyArray) -> Any:
-            action = _guarded(action) if policy.layout.reals else jax.lax.stop_gradient(action)
-            return world.step(dream, action, key)
+            return world.step(dream, gated(action), key)
 
         history = devices.spread(starts.history.latest(policy.frames))
         start = ClosedLoop(world.at(starts.rows, starts.history), policy.begin(history))
         during, after = (jax.tree.map(operator.itemgetter(at), noise) for at in (slice(-1), -1))
-        end, steps = rollout(policy, step, start, during, jax.random.split(key, horizon))
+        keys = jax.random.split(key, horizon)
+        end, steps = rollout(policy, step, start, during, keys, unroll=horizon <= MOST_UNROLLED)
         last = policy.act(end.carry, end.state.observation, after)[1]
         decisions = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x]), steps.decisions, last)
         taken, values = (x.reshape(horizon + 1, -1) for x in self.of(decisions))
@@ -131,63 +139,86 @@ class SoftValues:
         disagreement = jax.lax.stop_gradient(info.get("disagreement", jnp.zeros_like(rewards)))
         novelty = trust.novelty(disagreement)
         rewards = self.scales.reward * rewards + curiosity * jnp.clip(novelty - 1, 0, MOST_NOVELTY)
-        trusts, discounts = trust.of(novelty), self.scales.discount * ~terminated
-        targets, value = trusted_returns(rewards, discounts, trusts, taken, values)
+        discounts = self.scales.discount * ~terminated
+        targets, value = trusted_returns(rewards, discounts, trust.value, gated(taken), values)
 
         # A step's weight is the trust in all the steps up to it.
-        weights = jnp.cumprod(trusts * alive(terminated), axis=0).ravel()
+        weights = jnp.cumprod(trust.value * alive(terminated), axis=0).ravel()
         dreamed = decisions.details.history, decisions.action
         histories, actions = jax.tree.map(lambda x: x[: len(weights)], dreamed)
         return Expansion(
             value,
             entropies=steps.decisions.details.entropies[0],
-            trust=trusts[0].mean(),
             batch=CriticBatch(*self._seen(histories), actions, targets.ravel(), weights),
             ends=Starts(last.details.history, end.state.row),
-            whole_trust=(trusts * ~terminated).prod(0),
+            whole_trust=(trust.value * ~terminated).prod(0),
         )
 
-    def evaluated(
-        self,
-        world: Simulator,
-        trust: Trust,
-        rows: Rows,
-        counts: Bool[Array, " batch"],
-        key: PRNGKeyArray,
-    ) -> Trust:
-        """Sets the model's and the critics' estimates for these real steps beside what came."""
-        table, frames = world.buffer.table, self.policy.frames
-        history, action = table.history(rows, frames), table.actions[rows]
-        greedy = Noise.none(self.policy.layout, len(rows))
+    def evaluated(self, world: Simulator, trust: Trust, rows: Rows, key: PRNGKeyArray) -> Trust:
+        """Sets the model's forecasts for these real steps, and the baselines', beside what came."""
+        table, layout = world.buffer.table, self.policy.layout
+        history, action = table.history(rows, self.policy.frames), table.actions[rows]
+        shuffled = jax.random.permutation(key, action)
 
-        def td_target(observation: Any, reward: Values, terminated: Array) -> Values:
-            decision = self.policy.decide(history.then(action, observation), greedy)
-            later = self.scales.discount * self.critics.of(decision)[1].mean(0)
-            return self.scales.reward * reward + jnp.where(terminated, 0, later)
+        def td_target(step: Prediction, history: History, action: Array) -> Values:
+            then = history.then(action, step.observation)
+            later = self.critics.of(self.policy.decide(then, Noise.none(layout, len(rows))))[1]
+            later = jnp.where(step.terminated, 0, self.scales.discount * later.mean(0))
+            return self.scales.reward * step.reward + later
 
-        def sampled(key: PRNGKeyArray) -> tuple[Values, Values]:
-            *step, info = world.step(world.at(rows), action, key)[1]
-            return td_target(*step), info.get("disagreement", jnp.zeros(len(rows)))
+        def drawn(draw: Int[Array, ""]) -> tuple[Values, Values]:
+            """Rolled, so that each draw of a step is by another member."""
+            tried = jnp.where(draw < DRAWS, action, shuffled)
+            turn = draw % DRAWS
+            at, past, tried = jax.tree.map(lambda x: jnp.roll(x, turn, 0), (rows, history, tried))
+            step = world.step(world.at(at), tried, jax.random.fold_in(key, turn))[1]
+            disagreement = step.info.get("disagreement", jnp.zeros(len(rows)))
+            return jnp.roll(td_target(step, past, tried), -turn), disagreement
 
-        model, disagreement = jax.lax.map(sampled, jax.random.split(key))
+        forecasts, disagreement = jax.lax.map(drawn, jnp.arange(2 * DRAWS))
+        model, blind = forecasts.reshape(2, DRAWS, -1).mean(1)
+        came = Prediction(table.observed(rows + 1), table.rewards[rows], table.terminated[rows], {})
+        same = Prediction(history.observation, *jax.tree.map(jnp.zeros_like, came[1:]))
+        steps = jax.tree.map(lambda *x: jnp.stack(x), came, same)
+        real, still = jax.lax.map(lambda step: td_target(step, history, action), steps)
+        moved = jnp.where(jnp.arange(layout.size) < layout.reals, shuffled, action)
+        slopes = self._follows_slopes and _is_differentiable(world, rows, action, moved, key)
         return trust.measured(
-            real=td_target(table.observed(rows + 1), table.rewards[rows], table.terminated[rows]),
-            model=model,
-            critic=self.critics(self.policy.inputs(history), action).mean(0),
-            disagreement=disagreement[0],
-            counts=counts,
+            real, model, jnp.stack([still, blind]), disagreement[0], jnp.asarray(slopes)
         )
+
+    @property
+    def _follows_slopes(self) -> bool:
+        """Neither a discrete action nor a frame of whole numbers has a derivative."""
+        return bool(self.policy.layout.reals) and not self.policy.encoder
 
     def _seen(self, history: History) -> tuple[Float[Array, "batch numbers"], History | None]:
         return self.policy.numbers(history), self.policy.shown(history)
 
 
+def _is_differentiable(
+    world: Simulator, rows: Rows, action: Array, other: Array, key: PRNGKeyArray
+) -> Bool[Array, ""]:
+    """Whether every dimension that a continuous action moves has a derivative somewhere."""
+
+    def following(action: Array) -> Array:
+        return jnp.asarray(world.step(world.at(rows), action, key)[1].observation)
+
+    seen, pull_back = jax.vjp(following, action)
+    # A Jacobian-vector product by two reverse passes, since a custom gradient has no forward mode.
+    slopes = jax.grad(lambda x: (pull_back(x)[0] * (other - action)).sum())(jnp.zeros_like(seen))
+    return jnp.all((slopes != 0).any(0) | (following(other) == seen).all(0))
+
+
 @jax.custom_vjp
-def _guarded(action: Float[Array, "batch action"]) -> Float[Array, "batch action"]:
-    """A known reward may have no slope somewhere, as a distance has none at zero."""
-    return action
+def _gated(x: Array, is_open: Bool[Array, ""]) -> Array:
+    """The identity, whose gradient passes only if it `is_open`, and only where it is finite: a
+    known reward may have no slope somewhere, as a distance has none at zero.
+    """
+    return x
 
 
-_guarded.defvjp(
-    lambda action: (action, None), lambda _, slope: (jnp.where(jnp.isfinite(slope), slope, 0),)
+_gated.defvjp(
+    lambda x, is_open: (x, is_open),
+    lambda is_open, slope: (jnp.where(is_open & jnp.isfinite(slope), slope, 0), None),
 )

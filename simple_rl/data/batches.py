@@ -190,7 +190,6 @@ class ConstraintPenalty(NamedTuple):
     inverse: Float[Array, " size"]  # Of each dimension's standard deviation.
     weight: Float[Array, ""]
     rewards: Float[Array, " capacity"]  # The table's, less their cost.
-    reward_range: Float[Array, " 2"]
 
     def cost(self, observation: Any) -> Any:
         """`weight * (3 e / (e + 0.05) + 15 e)`, where `e` is the excess in standard deviations.
@@ -213,9 +212,8 @@ class Buffer(NamedTuple):
     steps: Sampler  # Training and held-out alike, for a learner that is not judged by either.
     reward_scale: Float[Array, ""]  # Root mean square, or 1 while all rewards are 0.
     has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.
-    evidence: Float[Array, ""]  # See `informative_steps`.
+    rewarded_steps: Int[Array, ""]  # The training steps whose reward is not 0.
     has_endings: Bool[Array, ""]  # Whether an episode has terminated.
-    reward_range: Float[Array, " 2"]
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.
     reward_spread: Float[Array, ""]  # How much a step's reward can be expected to vary.
     penalty: ConstraintPenalty | None = None
@@ -228,7 +226,7 @@ class Buffer(NamedTuple):
         if self.penalty is None:
             return self
         table = self.table._replace(rewards=self.penalty.rewards)
-        return self._replace(table=table, reward_range=self.penalty.reward_range)
+        return self._replace(table=table)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from simple_rl.core.machine import check_memory
 from simple_rl.data.batches import Buffer, ConstraintPenalty, Sampler, Table
 from simple_rl.data.episodes import BASELINE, INTERVENED, LATE, EpisodeBatch
-from simple_rl.data.reward_signal import informative_steps
 from simple_rl.data.split import HELD_OUT, HeldOut
 from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.spaces.codec import Codecs
@@ -128,7 +127,6 @@ class Replay:
         """Of the rows so far. It shares their memory, and reads none that are appended later."""
         table, is_step = self._indexed(), self._is_step
         rewards = table.rewards[is_step]
-        actions = table.actions[is_step, : self._codecs.action.layout.reals]
         trained_on = table.rewards[is_step & ~table.held_out].astype(np.float64)
         scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
         has_endings = table.terminated.any()
@@ -146,9 +144,8 @@ class Replay:
             steps=self._sampler(timely, recency=0),
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
-            evidence=_floats(informative_steps(rewards, actions, has_endings)),
+            rewarded_steps=np.int32(np.count_nonzero(trained_on)),  # type: ignore[arg-type]
             has_endings=has_endings,
-            reward_range=_floats([rewards.min(initial=0), rewards.max(initial=0)]),
             episode_length=_floats(length),
             reward_spread=spread,
             penalty=self._penalty(max(scale, spread)),
@@ -189,10 +186,9 @@ class Replay:
             return None
         deviation = vector_of(table.observations)[: max(self.rows, 1)].std(0, dtype=float)
         inverse = 1 / np.where(deviation > 0, deviation, 1)
-        penalty = ConstraintPenalty(layout.limit_arrays, *map(_floats, (inverse, weight, 0, 0)))
+        penalty = ConstraintPenalty(layout.limit_arrays, *map(_floats, (inverse, weight, 0)))
         rewards = table.rewards - np.roll(penalty.cost(table.observations), -1) * self._is_step
-        extremes = _floats([rewards.min(), rewards.max()])
-        return penalty._replace(rewards=_floats(rewards), reward_range=extremes)
+        return penalty._replace(rewards=_floats(rewards))
 
     def _sampler(self, chosen: NDArray[np.bool_], recency: float) -> Sampler:
         found = np.flatnonzero(chosen)

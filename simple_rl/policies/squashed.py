@@ -117,7 +117,8 @@ class SquashedActor(Policy):
         inputs = self.inputs(history)
         mean, log_deviation, logits = self._distribution(inputs, history)
         unsquashed = mean + jnp.exp(log_deviation) * noise.normal
-        log_slope = 2 * (float(np.log(2)) - unsquashed - jax.nn.softplus(-2 * unsquashed))
+        size = jnp.abs(unsquashed)  # So written as to avoid log1p, which is slow on a CPU.
+        log_slope = 2 * (float(np.log(4)) - size - jnp.log(2 + 2 * jnp.exp(-2 * size)))
         nll = 0.5 * noise.normal**2 + log_deviation + HALF_LOG_TWO_PI + log_slope
 
         logs, allowed = jax.nn.log_softmax(logits), logits > -1e20
@@ -153,7 +154,6 @@ class SquashedActor(Policy):
         return mean, log_deviation, layers.by_dimension(self.layout, self.masked(flat, history))
 
     def adapted(self, statistics: Statistics, trained: bool) -> Self:
-        """The critics share its inputs, so all follow a moving normaliser by learning."""
         scaled = statistics.spike_scaled()
         normalizer, changes = Normalizer.of(scaled.observations), Normalizer.of(scaled.changes)
         encoder = self.encoder and self.encoder.adapted(statistics, trained)

@@ -17,7 +17,7 @@ class Summary(NamedTuple):
     """What the collector needs to know of the steps that were read."""
 
     steps: int
-    evidence: float  # As `Buffer.evidence`.
+    has_signal: bool  # As `Buffer.has_signal`.
     envelope: Envelope
 
 
@@ -68,7 +68,7 @@ class Dataset:
         """Only a run with a baseline has any use for an envelope."""
         layout = self.codecs.observation.layout if self.settings.baseline.controller else None
         envelope = Envelope.of(self.replay, layout) if layout else Envelope()
-        return Summary(self.replay.steps, float(self.buffer.evidence), envelope)
+        return Summary(self.replay.steps, bool(self.buffer.has_signal), envelope)
 
     def simulator(self, model: WorldModel) -> Simulator:
         settings = self.settings.model

@@ -39,9 +39,9 @@ def for_collection(run: Run, snapshot: Snapshot, epoch: int) -> Behavior:
         signal = standing.signal._replace(amplitude=standing.signal.amplitude / 2)
         return Supervisor(layouts, signal, candidate, envelope, standing.freedom)
     untrained = not (snapshot.learned or settings.on_policy_in(0))
-    # A policy that has seen no informative reward has blind spots, which chance does not share.
+    # A policy that has seen only one reward has blind spots, which chance does not share.
     patience = settings.fruitless_steps
-    stuck = patience is not None and data.steps >= patience and data.evidence == 0
+    stuck = patience is not None and data.steps >= patience and not data.has_signal
     if not settings.cloning.steps and (untrained or (stuck and epoch and epoch % 2 == 0)):
         # Among discrete states nothing has inertia, and holding only narrows what is tried.
         moves = layouts.observation.reals or layouts.observation.frame

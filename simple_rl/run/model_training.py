@@ -3,7 +3,13 @@
 import functools
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
+from simple_rl.core import seeds
+from simple_rl.run.dataset import Dataset
 from simple_rl.run.mode import Epoch, LearnerMode, Span, Work
+from simple_rl.run.settings import SimPLe
 from simple_rl.run.state import State, model_loop, trunk_to_policy
 from simple_rl.storage import trees
 from simple_rl.storage.archive import Arrays
@@ -12,6 +18,8 @@ from simple_rl.trainer import devices
 from simple_rl.trainer.early_stopping import EarlyStopping
 from simple_rl.trainer.loop import Loop
 from simple_rl.trainer.slices import Ramp
+
+EVALUATED_STEPS = 256
 
 
 class TrainModel(LearnerMode):
@@ -37,6 +45,9 @@ class TrainModel(LearnerMode):
         start = state.model
         assert start is not None
         if span.now == span.first:
+            if evaluates_on_new_steps(settings, span.epoch):
+                newest = buffer.steps.all()[-span.epoch.new_steps :]
+                state = with_trust(self.data, state, newest, span.epoch)
             weights = devices.gathered(start.weights)
             if not settings.baseline.warm_start:  # Or the weights would lose their meaning.
                 weights = weights.adapted(self.data.replay.statistics())
@@ -61,3 +72,20 @@ class TrainModel(LearnerMode):
     def distributions(self, state: State, span: Span) -> Arrays:
         assert state.model is not None
         return trees.to_arrays({"weights": state.model.weights})
+
+
+def evaluates_on_new_steps(settings: SimPLe, epoch: Epoch) -> bool:
+    """Before the model trains on them. A new model, or one with none, has its held-out steps."""
+    trains = settings.trainer.steps or settings.trainer.steps_per_real_step
+    return bool(trains and epoch.new_steps and epoch.round > settings.model_free_epochs)
+
+
+def with_trust(data: Dataset, state: State, rows: NDArray[np.int32], epoch: Epoch) -> State:
+    """Lets the learner measure the model on these steps."""
+    assert state.model is not None
+    if not len(rows):
+        return state
+    rows = rows[np.arange(EVALUATED_STEPS) * len(rows) // EVALUATED_STEPS]
+    settings, world = data.settings, data.simulator(state.model.weights)
+    seed = seeds.derive(settings.seed, "trust", epoch.number)
+    return state._replace(agent=settings.learner.evaluated(state.agent, world, rows, seed))

@@ -18,6 +18,7 @@ from simple_rl.data.batches import Buffer
 from simple_rl.models.simulator import Simulator
 from simple_rl.run.imagination import Imagination, dreamed_return
 from simple_rl.run.mode import Epoch, LearnerMode, Span, Work
+from simple_rl.run.model_training import evaluates_on_new_steps, with_trust
 from simple_rl.run.state import State, trunk_to_model, trunk_to_policy
 from simple_rl.storage import trees
 from simple_rl.storage.archive import Arrays
@@ -60,7 +61,12 @@ class TrainPolicy(LearnerMode):
                 span.local_steps.get(x.name) for x in (Clone, TrainOnReal, TrainWithModel)
             )
             policy = devices.gathered(agent.policy).adapted(self.data.replay.statistics(), trained)
-            agent = agent._replace(policy=policy)
+            adapted = self.settings.learner.adapted
+            agent = (
+                adapted(agent, policy, self.data.buffer)
+                if trained
+                else agent._replace(policy=policy)
+            )
         for learned, step, reports in self._slices.run(agent, data, span.now, span.last, ramp):
             state = state._replace(agent=learned)
             # Only at the end, so that the model stays still while the policy dreams in it.
@@ -101,6 +107,8 @@ class TrainWithModel(TrainPolicy):
             self._compiling.result()
         if span.now == 0 and (settings.policy_from_model or settings.share_trunk):
             state = trunk_to_policy(state, both_torsos=settings.policy_from_model)
+        if span.now == span.first and not evaluates_on_new_steps(settings, span.epoch):
+            state = with_trust(self.data, state, self.data.buffer.held_out.all(), span.epoch)
         final_rate = (settings.learner if settings.off_policy else settings.dreams).final_rate
         if settings.final_epoch_decay and span.epoch.number + 1 == settings.n_epochs:
             final_rate = 0.0
@@ -116,6 +124,10 @@ class TrainWithModel(TrainPolicy):
             return row
         count = WHOLE_EPISODES_OF_FRAMES if settings.images else WHOLE_EPISODES
         length = np.int32(min(data.time_limit or data.replay.longest_episode, LONGEST_DREAM))
+        # Where an episode spans several epochs, it is dreamed only once in so many.
+        new_steps = span.epoch.new_steps * settings.continue_episodes
+        if new_steps and span.epoch.round % max(int(length) // new_steps, 1):
+            return row
         seed = np.uint32(seeds.derive(settings.seed, "dreamed return", span.epoch.number))
         dream = compiled("dreamed_return", dreamed_return, settings.collection_sampling, count)
         arrays = devices.replicate((self._simulator(state), state.agent.policy))

@@ -144,6 +144,9 @@ def _start_from_expert(config: Config, stored: Config | None) -> None:
     defaults = {"Cloning.steps": CLONING_STEPS if clones else 0}
     if has_baseline and config.value("Ensemble.members", 0) != 1:
         defaults["Ensemble.held_out_members"] = 1
+        if (members := config.bindings.get("Ensemble.members")) and members.ours:
+            # Two must be left to disagree.
+            config.bindings["Ensemble.members"] = members._replace(value=max(members.value, 3))
     for key, value in defaults.items():
         _bind(config, key, stored.value(key, 0) if stored else value)
 

@@ -129,7 +129,8 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
 def with_earlier_weights(state: State, run: str) -> State:
     """The model, the policy and any critics of an earlier run with the same architecture."""
     saved = Checkpoints(RunDirectory.existing(run).checkpoints).newest()
-    wanted = MODEL_WEIGHTS, POLICY_WEIGHTS, "agent/memory/critics/", "agent/memory/targets/"
+    critics = (f"agent/memory/{name}" for name in ("critics/", "targets/", "reward_scale"))
+    wanted = MODEL_WEIGHTS, POLICY_WEIGHTS, *critics
     taken = {
         name: x for name, x in (saved.arrays if saved else {}).items() if name.startswith(wanted)
     }

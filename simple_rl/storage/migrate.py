@@ -25,6 +25,7 @@ SETTINGS = {
     "PPO.trace_decay": "gae_lambda",
     "Recurrent.judges": "held_out_members",
     "SAC.daring": "rollout_epsilon",
+    "SAC.final_rate": None,
     "SquashedPolicy.straying": "epsilon",
     "TransformerPolicy.towers": "torsos",
 }
@@ -37,7 +38,6 @@ ARRAYS = {
     r"\bfocus/teller/": "attention/inverse_model/",
     r"\bfocus/(?=salience/|places$)": "attention/",
     r"^agent/memory/lead/": "agent/memory/actor_offset/",
-    r"^agent/memory/appraised$": "agent/memory/evaluated_at",
     r"^agent/memory/beliefs$": "agent/memory/continuation",
     r"\bfit/poverty$": "fit/generalization_gap",
     r"\bfit/belief$": "fit/blend_weight",
@@ -56,8 +56,10 @@ def config(text: str, version: int) -> str:
     """Of a run's `config.gin`, or of the copy in its `run.json`."""
     if version < 3:  # This default would not keep within the budget of real steps.
         text = re.sub(r"(?m)^Eval\.episodes = 10$", "Eval.episodes = None", text)
-    if version < 4:  # This default is now recognised with the others.
+    if version < 4:  # Two defaults that are gone, and a constant that is now a setting.
         text = re.sub(r"(?m)^Log\.encoding = 'utf-8'$", "Log.encoding = None", text)
+        text = re.sub(r"(?m)^SAC\.steps = None$", "SAC.steps = 3", text)
+        text = re.sub(r"(?m)^SAC\.width = .*$", r"SAC.target_rate = 0.04\n\g<0>", text)
     for old, new in SETTINGS.items() if version < 4 else ():
         line = rf"\1{old.partition('.')[0]}.{new}\2" if new else ""
         text = re.sub(rf"(?m)^([\w/]*/|){re.escape(old)}( *=.*)$", line, text)
@@ -80,7 +82,9 @@ def archive(kind: str, arrays: Weights, notes: Record, version: int) -> tuple[We
     if version >= 4 or kind not in ("checkpoint", "policy"):
         return arrays, notes
     arrays = {_renamed(name): array for name, array in arrays.items()}
-    return arrays, _policy(arrays, notes) if kind == "policy" else _checkpoint(notes)
+    if kind == "policy":
+        return arrays, _policy(arrays, notes)
+    return _without_old_trust(arrays), _checkpoint(notes)
 
 
 def local_steps(restarter: Record, step: int) -> dict[str, int]:
@@ -96,6 +100,17 @@ def _renamed(name: str) -> str:
     for old, new in ARRAYS.items():
         name = re.sub(old, new, name)
     return name
+
+
+def _without_old_trust(arrays: Weights) -> Weights:
+    """SAC's was another measure. The next epoch takes the present one."""
+    if "agent/memory/appraised" not in arrays:
+        return arrays
+    old, zero = ("agent/memory/appraised", "agent/memory/trust/"), np.zeros((), np.float32)
+    fresh: Weights = dict.fromkeys(["reward_scale", "trust/weight", "trust/disagreement"], zero)
+    fresh |= {"trust/skills": np.zeros(2, np.float32), "trust/differentiable": np.zeros((), bool)}
+    kept = {name: x for name, x in arrays.items() if not name.startswith(old)}
+    return kept | {f"agent/memory/{name}": x for name, x in fresh.items()}
 
 
 def _checkpoint(notes: Record) -> Record:

@@ -1,7 +1,5 @@
 """Its arithmetic on paper, and its learning on probes whose values are known."""
 
-import functools
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,7 @@ from simple_rl.agents.algorithm import Agent, Experience
 from simple_rl.agents.critics import Critics
 from simple_rl.agents.sac import SAC, averaged
 from simple_rl.agents.scales import Scales
-from simple_rl.agents.soft_values import SoftValues
+from simple_rl.agents.soft_values import SoftValues, Starts, _is_differentiable
 from simple_rl.agents.trust import Trust, trusted_returns
 from simple_rl.data.batches import History
 from simple_rl.data.episodes import EpisodeBatch
@@ -105,29 +103,27 @@ def test_the_mean_over_classes_is_that_of_all_their_combinations():
 )
 def test_trusted_returns_on_paper(trust, targets, value):
     rewards, values = np.array([[1.0], [2.0]]), np.array([[10.0], [20.0], [30.0]])
-    found = trusted_returns(rewards, np.full((2, 1), 0.5), np.full((2, 1), trust), values, values)
+    found = trusted_returns(rewards, np.full((2, 1), 0.5), trust, values, values)
     assert (found[0].ravel().tolist(), found[1].item()) == (targets, value)
 
 
-def test_trust_on_paper():
-    nothing, real = Trust(*jnp.zeros(5)), jnp.float32([-3, 0, 3, 0])
-    assert nothing.of(nothing.novelty(jnp.ones(1))) == 0
-    # The critics err by 2 about a shared 7, and the model by 1. The last step does not count.
-    critic, model = real + jnp.float32([4, 7, 10, 99]), real + jnp.float32([1, -1, 1, 99])
-    trust = nothing.measured(
-        real, jnp.stack([model, model]), critic, jnp.full(4, 2), jnp.arange(4) < 3
-    )
-    skill = 1 - (1 / 2) ** 2  # A constant would err by 2.
-    assert trust.of(trust.novelty(jnp.float32([2, 6]))).tolist() == pytest.approx(
-        [skill * 4 / (4 + 1 / 4), skill * 4 / (4 + 5 / 4)]
-    )
+def trust_of(real, model, still, shuffled):
+    return Trust.none().measured(real, model, np.stack([still, shuffled]), 0 * real, True).value
 
 
-def test_a_model_is_not_blamed_for_real_chance():
-    real, *draws = np.random.default_rng(0).choice([-1.0, 1.0], (3, 20_000))
-    trust = Trust(*jnp.zeros(5)).measured(real, np.array(draws), 0 * real, 0 * real, real != 0)
-    # A fair coin's score is 1 - 1/2, and any one number errs by 1.
-    assert trust.model_error / trust.critic_error == pytest.approx(0.5, abs=0.02)
+def test_trust_is_the_weight_that_least_squares_gives_the_model():
+    effect, other, chance, error = np.random.default_rng(0).normal(size=(4, 100_000))
+    nothing = 0 * effect
+    assert Trust.none().value == 0
+    assert trust_of(effect + 3 * chance + 7, effect, nothing, other) == pytest.approx(1, abs=0.03)
+    assert trust_of(effect, nothing, nothing, nothing) == 0
+    assert trust_of(effect, error, nothing, other) == pytest.approx(0, abs=0.02)
+    # It knows what an action does, but overrates the drift.
+    drifted = effect + 4 * chance
+    [[slope], *_] = np.linalg.lstsq(drifted[:, None], effect + chance)
+    assert trust_of(effect + chance, drifted, nothing, other + 4 * chance) == pytest.approx(
+        slope, abs=0.01
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,7 +145,7 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(action
         def of(self, decision):
             return [jnp.full((2, len(decision.action)), 10.0)] * 2
 
-    scales = Scales(*jnp.float32([2, 0.5, 0, -99, 99]))
+    scales = Scales(*jnp.float32([2, 0.5, 0]))
     sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
     values = SoftValues(sure, Ten(), scales, jnp.zeros(2), jnp.zeros(2))
     table = jax.device_put(replay.buffer().table)
@@ -254,59 +250,132 @@ def logged(scale):
 
 @jax.jit
 def learned(buffer, model):
-    learner, policy = (
-        SAC(discount=0.5, width=32, batch_size=32, dreams=8, steps=1, entropy=-1),
-        actor(),
-    )
-    experience = Experience(buffer, model and Simulator(model, buffer, 1), None)
+    learner = SAC(discount=0.5, width=32, batch_size=32, dreams=8, steps=1, entropy=-1)
+    policy, world = actor(), model and Simulator(model, buffer, 1)
     critics = learner.first_networks(policy, MIXED.layouts, np.random.default_rng(0))
 
     def iterate(agent, number):
-        return learner.learn_from(
-            agent, experience, Clock(key_at(0, number), number, 1 - number / 1600)
-        )
+        clock = Clock(key_at(0, number), number, 1 - number / 1600)
+        return learner.learn_from(agent, Experience(buffer, world, None), clock)
+
+    def epoch(agent, numbers):
+        if world:
+            rows = buffer.steps.draw(key_at(1, numbers[0]), 256)
+            trust = learner._measured_trust(agent, world, rows, numbers[0])
+            agent = agent._replace(memory=agent.memory._replace(trust=trust))
+        return jax.lax.scan(iterate, agent, numbers)
 
     first = Agent(policy, learner.first_memory(policy, critics))
-    agent, reports = jax.lax.scan(iterate, first, jnp.arange(1600))
+    agent, reports = jax.lax.scan(epoch, first, jnp.arange(1600).reshape(16, 100))
     likeliest = Noise.draw(policy.layout, key_at(0), 2, Sampling(0))
-    reports = jax.tree.map(functools.partial(jnp.mean, where=jnp.arange(1600) > 1500), reports)
+    reports = jax.tree.map(lambda x: x[-1].mean(), reports)
     return agent.policy.decide(history([0, 1]), likeliest).action, reports
 
 
 @pytest.mark.parametrize(
     ("scale", "factor", "trust"),
-    [(1e-4, None, None), (1e4, None, None), (1, 1.0, (0.95, 1)), (1, -1.0, (0, 0.05))],
-    ids=["tiny rewards", "huge rewards", "a true model", "a lying model"],
+    [
+        *((1e-4, None, None), (1e4, None, None), (1, 1.0, (0.95, 1))),
+        *((1, -1.0, (0, 0.05)), (1, 0.0, (0, 0))),
+    ],
+    ids=["tiny rewards", "huge rewards", "a true model", "a lying model", "nothing changes"],
 )
 def test_it_finds_the_best_actions_whatever_the_units_or_the_model(scale, factor, trust):
-    actions, report = learned(logged(scale), factor and Known(jnp.float32(factor)))
+    model = None if factor is None else Known(jnp.float32(factor))
+    actions, report = learned(logged(scale), model)
     np.testing.assert_allclose(actions, [[-0.5, 0, 2], [0.5, 1, 2]], atol=0.15)
     assert 2 < report["value"] / scale < 3.1  # The best is 1.5 a step, less some for entropy.
     assert report["entropy"] == pytest.approx(-1 + 0.4 * np.log(6), abs=0.25)
     assert "trust" not in report if trust is None else trust[0] <= report["trust"] <= trust[1]
 
 
-def test_trust_is_measured_on_the_new_steps_however_many_streams_there_are():
-    """An observation is the epoch that took its step, and the model errs only in the last one."""
+LINE = Codecs.of(spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,)))
 
-    class WrongOfLate(WorldModel):
-        def loss(self, batch, keys):
-            raise NotImplementedError
+
+def on_a_line(scale=1.0, shift=0.0):
+    seen = shift + scale * np.random.default_rng(0).normal(size=(201, 1))
+    return replay_of(LINE, [episode(seen, np.zeros((200, 1)), np.full(200, scale))])
+
+
+def untrained(learner):
+    policy = actor(LINE)
+    critics = learner.first_networks(policy, LINE.layouts, np.random.default_rng(0))
+    return Agent(policy, learner.first_memory(policy, critics))
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_model_with_no_derivative_leaves_the_gradient_to_the_critics(rounds):
+    """The state moves by the action, which has a cost. Rounded, only the cost has a slope."""
+
+    class Moving(WorldModel):
+        loss = None
 
         def step(self, state, action, key):
-            reward = 1.0 * (state.observation[:, 0] == 2)
-            return state, Prediction(state.observation, reward, reward < 0, {})
+            seen = jnp.round(64 * action) / 64 if rounds else action
+            step = Prediction(seen, -(action[:, 0] ** 2), jnp.zeros(len(action), bool), {})
+            return state.then(action, seen), step
 
-    codecs, learner = Codecs.of(spaces.Box(0, 9, ()), spaces.Discrete(2)), SAC(width=4)
-    replay, sizes = Replay(codecs, 3 * 8 * 64, HeldOut()), []
-    for epoch in range(3):
-        segment = episode(np.full(65, epoch))._replace(continues=epoch > 0)
-        replay.extend(segment._replace(stream=stream) for stream in range(8))
-        sizes.append(int(replay.buffer().held_out.size))
-    buffer, policy = jax.device_put(replay.buffer()), actor(codecs)
-    critics = learner.first_networks(policy, codecs.layouts, np.random.default_rng(0))
-    values = SoftValues(policy, critics, Scales(*jnp.float32([1, 0, 0, -9, 9])), *jnp.zeros((2, 2)))
-    memory = learner.first_memory(policy, critics)._replace(evaluated_at=jnp.array([sizes[1], 0]))
-    world, clock = Simulator(WrongOfLate(), buffer), Clock(key_at(0), 1, 1.0)
-    trust = jax.jit(lambda: sac._evaluated(memory, values, world, clock).trust)()
-    assert trust.steps == trust.model_error == sizes[2] - sizes[1] == 64
+    class Linear:
+        """`Q(s, a) = s + 3 a`. The model says `-a^2 + a` of the action, with a slope of 1 at 0."""
+
+        def of(self, decision):
+            value = decision.details.history.observation[:, 0] + 3 * decision.action[:, 0]
+            return [jnp.stack([value, value])] * 2
+
+    policy, rows = (
+        eqx.tree_at(lambda x: x.head.weight, actor(LINE), jnp.zeros((16, 2))),
+        jnp.arange(8),
+    )
+    world = Simulator(Moving(), jax.device_put(on_a_line().buffer()), layout=policy.layouts[0])
+    values = SoftValues(policy, Linear(), Scales(1.0, 1.0, 0.0), jnp.zeros(2), jnp.zeros(2))
+
+    @jax.jit
+    def slope(tried):
+        is_smooth = _is_differentiable(world, rows, tried, -tried, key_at(0))
+        trust = Trust(jnp.ones(()), jnp.ones(2), jnp.ones(()), is_smooth)
+        starts, noise = Starts(world.buffer.table.history(rows, 1), rows), jnp.zeros((2, 8, 1))
+
+        def value(first):
+            moved = Noise.none(policy.layout, 2, 8)._replace(normal=noise.at[0].set(first))
+            return values.expanded(world, trust, starts, moved, 0.0, key_at(0)).values.mean()
+
+        def action(first):
+            moved = Noise.none(policy.layout, 8)._replace(normal=noise[0] + first)
+            return policy.decide(starts.history, moved).action.mean()
+
+        return jax.grad(value)(0.0) / jax.grad(action)(0.0)
+
+    assert slope(jnp.linspace(0.1, 0.9, 8)[:, None]) == pytest.approx(3 if rounds else 1)
+
+
+def test_new_units_of_observations_and_rewards_change_no_action_and_no_value():
+    learner, replay = SAC(width=16, discount=0.5), on_a_line(scale=3.0, shift=2.0)
+    before, buffer = untrained(learner), jax.device_put(replay.buffer())
+    before = before._replace(memory=learner._values(before, on_a_line().buffer())[1])
+    after = learner.adapted(before, before.policy.adapted(replay.statistics(), True), buffer)
+    past = History(jnp.float32([-1, 0.5, 4]).reshape(3, 1, 1), jnp.zeros((3, 0, 1)))
+
+    def action_and_value(agent, buffer):
+        values = learner._values(agent, buffer)[0]
+        decision = values.policy.decide(past, Noise.none(LINE.layouts.action, 3))
+        return decision.action[:, 0], values.of(decision)[0] / values.scales.reward
+
+    assert after.policy.normalizer.scale == pytest.approx(3, rel=0.2)
+    old, new = action_and_value(before, on_a_line().buffer()), action_and_value(after, buffer)
+    np.testing.assert_allclose(new, old, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminated", "halvings"),
+    [
+        (np.full(5000, -1), False, 0),
+        (np.random.default_rng(0).normal(0, 1e-5, 5000), False, 0.5),
+        (np.full(5000, -1), True, 5),
+        (np.arange(5000) % 50 == 0, True, 1),
+    ],
+    ids=["one reward", "noise", "a cost of time", "sparse"],
+)
+def test_exploration_fades_as_rewards_come(rewards, terminated, halvings):
+    recorded = episode(np.zeros((5001, 1)), np.zeros((5000, 1)), rewards, terminated)
+    weight = sac._exploration_weight(replay_of(LINE, [recorded]).buffer())
+    assert weight == pytest.approx(0.5**halvings, rel=1e-4)

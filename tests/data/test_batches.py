@@ -133,23 +133,6 @@ def test_pieces_of_interleaved_streams_join_into_their_episodes():
     np.testing.assert_equal(*(jax.tree.map(lambda x: x[:used], x) for x in (before.table, kept)))
 
 
-@pytest.mark.parametrize(
-    ("rewards", "terminated", "evidence"),
-    [
-        (np.arange(100), False, 100),
-        (np.isin(np.arange(100), [0, 20, 70]), False, 30),
-        (np.arange(100) < 40, False, 10),  # One lucky start, and a long rest at the goal.
-        (np.isin(np.arange(100) // 10, [2, 6]) - 1, False, 20),
-        (np.full(100, -1), False, 0),
-        (np.full(100, -1), True, 100),  # Then each step's cost tells how far the end is.
-        (np.zeros(100), True, 0),
-    ],
-)
-def test_only_steps_that_tell_what_pays_are_evidence(rewards, terminated, evidence):
-    recorded = episode(np.arange(101), rewards=rewards, terminated=terminated)
-    assert replay_of(CODECS, [recorded]).buffer().evidence == evidence
-
-
 def test_a_crowd_of_spikes_is_calmed_but_not_flags_or_slow_readings():
     generator, steps = np.random.default_rng(0), np.arange(800)[:, None]
     rare = generator.random((800, 60)) < 0.1

@@ -1,5 +1,6 @@
 """The preset general as a pipeline: its budget, its episodes, its goals, and its resuming."""
 
+import itertools
 import shutil
 
 import jax
@@ -101,7 +102,7 @@ def test_later_steps_get_fewer_updates(tmp_path):
     train(tmp_path, *rates, "SimPLe.taper=20", "Eval.episodes=0", steps=100)
     # By the root of 20 over the steps before: 1, 0.71, 0.58 and 0.5.
     assert [row["steps"] for row in rows(tmp_path, "world_model")][1:] == [10, 8, 6, 5]
-    assert [row["steps"] for row in rows(tmp_path, "policy")][1:] == [12, 9, 7, 6]
+    assert [row["steps"] for row in rows(tmp_path, "policy")][1:] == [24, 17, 14, 11]
 
 
 def test_chance_takes_every_other_epoch_while_nothing_has_paid(tmp_path):
@@ -254,3 +255,24 @@ def test_the_envs_of_the_extras_resume_within_an_episode(tmp_path, name):
     train(tmp_path, *bindings, env=name, steps=20)
     assert train(tmp_path, *bindings, env=name, steps=25)["repeated_steps"] == 20
     assert [each.steps for each in episodes(tmp_path)] == [25]
+
+
+def test_trust_is_measured_on_the_new_steps_of_every_stream(tmp_path, monkeypatch):
+    measured = []
+
+    def evaluated(self, agent, world, rows, seed):
+        measured.append((set(np.asarray(rows)), set(world.buffer.steps.all())))
+        return agent
+
+    monkeypatch.setattr(SAC, "evaluated", evaluated)
+    train(tmp_path, "SimPLe.real_streams=2", "Eval.episodes=0")
+    (first, _), *later = measured
+    assert 0 < len(first) < 20  # The new model's held-out steps.
+    assert [x for x, _ in later] == [b - a for (_, a), (_, b) in itertools.pairwise(measured)]
+
+
+def test_beside_a_baseline_two_members_are_left_to_train_the_policy():
+    own = f"Baseline.controller='{PROBES}:anything'"
+    model = settings_of(own, config=["general"]).model
+    assert model.members - model.held_out_members == 2
+    assert settings_of(own, "Ensemble.members=2", config=["general"]).model.members == 2

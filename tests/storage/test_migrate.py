@@ -36,3 +36,8 @@ def test_only_an_older_config_is_changed():
     )
     expected = "a/PPO.gae_lambda = 0.5\nMyPPO.trace_decay = 1\n\nEval.episodes = None"
     assert (migrate.config(text, 2), migrate.config(text, migrate.VERSION)) == (expected, text)
+
+
+def test_an_older_sac_keeps_its_target_rate():
+    text = migrate.config("SAC.final_rate = 0.3\nSAC.steps = None\nSAC.width = 128\n", 2)
+    assert text == "\nSAC.steps = 3\nSAC.target_rate = 0.04\nSAC.width = 128\n"

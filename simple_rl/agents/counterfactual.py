@@ -21,18 +21,20 @@ class RealStep(NamedTuple):
     chance: Any  # The residuals, or else a key.
     action: Float[Array, "*time batch action"]
     is_last: Bool[Array, "*time batch"]
+    key: PRNGKeyArray
 
 
 def real_steps(
     world: Simulator, rows: Int[Array, " batch"], horizon: int, key: PRNGKeyArray
 ) -> RealStep:
     """From these rows on. The last step of an episode stands for all that would follow it."""
-    table, chance = world.buffer.table, jax.random.split(key, horizon)
+    table = world.buffer.table
+    chance = keys = jax.random.split(key, horizon)
     real = table.batch(rows, world.frames, horizon, world.masked)
     if isinstance(world.model, HasResiduals):
         chance = world.model.residuals(*real[:3]).swapaxes(0, 1)
     is_last = jnp.arange(1, horizon + 1)[:, None] >= table.remaining[rows]
-    return RealStep(chance, real.actions.swapaxes(0, 1), is_last)
+    return RealStep(chance, real.actions.swapaxes(0, 1), is_last, keys)
 
 
 def replayed_step(
@@ -46,5 +48,5 @@ def replayed_step(
     """The model gets `real + gain * (action - real) + load`. A dream ends with its real episode."""
     felt = real.action + gain * (action - real.action) + load
     step = world.model.step_with if isinstance(world.model, HasResiduals) else world.model.step
-    dream, prediction = world.after(dream, action, *step(dream.model, felt, real.chance))
+    dream, prediction = world.after(dream, action, *step(dream.model, felt, real.chance), real.key)
     return dream, prediction._replace(terminated=prediction.terminated | real.is_last)

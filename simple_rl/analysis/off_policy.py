@@ -4,6 +4,7 @@ Each window is a counterfactual dream, with the logged setpoints, disturbances a
 shows what its controller made of the very same task.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ def estimate(world: TrainedModel, policy: Policy) -> Estimate | None:
     model = world.simulator.model.held_out_members()
     if model is None or world.log is None:
         return None
-    simulator, (seeing, acting) = world.data.simulator(model), world.codecs
+    simulator, (seeing, acting) = dataclasses.replace(world.simulator, model=model), world.codecs
     table, steps = jax.device_get(world.data.buffer.table), world.data.buffer.steps.all()
     windows, length = TRACKING if world.settings.log.track else OTHERWISE
     starts = steps[table.age[steps] % length == 0]

@@ -17,7 +17,7 @@ from simple_rl.models.model import Forecast, members_of
 from simple_rl.models.simulator import Simulator
 from simple_rl.run.dataset import Dataset
 from simple_rl.run.settings import stored, stored_codecs
-from simple_rl.run.state import CLONE_WEIGHTS, MODEL_WEIGHTS
+from simple_rl.run.state import CLONE_WEIGHTS, MODEL_WEIGHTS, REWARD_WEIGHTS
 from simple_rl.spaces.layouts import vector_of
 from simple_rl.storage import trees
 from simple_rl.storage.checkpoints import Checkpoints
@@ -45,9 +45,13 @@ class TrainedModel:
         store = EpisodeStore(directory.episodes, counters.episode_sizes)
         self.data = Dataset(settings, codecs, store, manifest.time_limit)
         self.data.read(last_epoch=counters.epoch)
-        template = pinned(settings.model.create(codecs.layouts, np.random.default_rng(0)))
-        weights = trees.from_arrays(template, trees.under(MODEL_WEIGHTS, saved.arrays))
-        self.simulator = self.data.simulator(weights)
+
+        def loaded(kind: Any, prefix: str) -> Any:
+            template = pinned(kind.create(codecs.layouts, np.random.default_rng(0)))
+            return trees.from_arrays(template, trees.under(prefix, saved.arrays))
+
+        rewards = settings.reward_classes and loaded(settings.reward_classes, REWARD_WEIGHTS)
+        self.simulator = self.data.simulator(loaded(settings.model, MODEL_WEIGHTS), rewards)
         self.clone_weights = trees.under(CLONE_WEIGHTS, saved.arrays)
 
     @devices.single_precision()

@@ -1,6 +1,7 @@
 """The simulator: a batched, pure env over any world model, which starts from real states."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -13,6 +14,8 @@ from simple_rl.models.model import Forecast, Prediction, WorldModel, members_of
 from simple_rl.models.rules import Rules
 from simple_rl.spaces.layouts import Layout, vector_of, with_given
 from simple_rl.trainer import devices
+
+REWARD_STREAM = 2**20  # Apart from the keys that a model splits off the same one.
 
 
 class Dream(NamedTuple):
@@ -32,6 +35,9 @@ class Simulator(eqx.Module):
     masked: bool = eqx.field(static=True, default=False)  # As `ModelSettings.masks_readings`.
     layout: Layout = eqx.field(static=True, default=Layout())  # Of the observations.
     rules: Rules | None = eqx.field(static=True, default=None)
+    # (observation, action, next observation, key) to rewards, in place of the model's own.
+    reward_model: Callable[..., Float[Array, " batch"]] | None = None
+    reward_range: tuple[float, float] | None = eqx.field(static=True, default=None)
     penalized: bool = eqx.field(static=True, default=False)
 
     def for_training(self) -> Self:
@@ -76,10 +82,15 @@ class Simulator(eqx.Module):
         self, dream: Dream, action: Float[Array, "batch action"], key: PRNGKeyArray
     ) -> tuple[Dream, Prediction]:
         """Differentiable in the action and the dream, as far as the model is."""
-        return self.after(dream, action, *self.model.step(dream.model, action, key))
+        return self.after(dream, action, *self.model.step(dream.model, action, key), key)
 
     def after(
-        self, dream: Dream, action: Float[Array, "batch action"], state: Any, prediction: Prediction
+        self,
+        dream: Dream,
+        action: Float[Array, "batch action"],
+        state: Any,
+        prediction: Prediction,
+        key: PRNGKeyArray,
     ) -> tuple[Dream, Prediction]:
         """Completes a step that the model has taken."""
         row = self.buffer.table.shifted(dream.row, 1)
@@ -88,8 +99,15 @@ class Simulator(eqx.Module):
             seen = with_given(prediction.observation, given, real)
             state = self.model.observe(state, seen)
             prediction = prediction._replace(observation=seen)
+        if self.reward_model:
+            step = dream.observation, action, prediction.observation
+            prediction = prediction._replace(
+                reward=self.reward_model(*step, jax.random.fold_in(key, REWARD_STREAM))
+            )
         if self.rules:
             prediction = self.rules.apply(dream.observation, action, prediction)
+        if self.reward_range:
+            prediction = prediction._replace(reward=prediction.reward.clip(*self.reward_range))
         if self.penalized and (penalty := self.buffer.penalty):
             reward = prediction.reward - penalty.cost(prediction.observation)
             prediction = prediction._replace(reward=reward)

@@ -25,8 +25,8 @@ from simple_rl.models.multistep import Frames, Losses, RealStep, uniform, unroll
 from simple_rl.models.outcomes import TwoHotHead
 from simple_rl.nets import layers
 from simple_rl.nets.convolutions import Convolution, Grid, TransposedConvolution
-from simple_rl.nets.frames import Background
 from simple_rl.nets.layers import Linear, parameter, rms_norm
+from simple_rl.nets.video_encoder import VideoEncoder, bottleneck_size, widths
 from simple_rl.spaces.layouts import Layouts
 from simple_rl.trainer.remat import recomputed
 from simple_rl.trainer.tasks import Frozen, Terms
@@ -56,26 +56,21 @@ class Video(ModelSettings):
     def create(self, layouts: Layouts, generator: np.random.Generator) -> "VideoModel":
         shape, actions, width = layouts.observation.frame, layouts.action.features, self.width
         assert shape is not None
-        widths = [width * 2 ** min(level, 3) for level in range(self.levels + 1)]
-        pairs, deep, small = list(itertools.pairwise(widths)), widths[-1], width * 4 // 3
-        cells = -(-shape.height >> self.levels) * -(-shape.width >> self.levels)
+        sizes = widths(width, self.levels)
+        pairs, deep, small = list(itertools.pairwise(sizes)), sizes[-1], width * 4 // 3
         latent = self.stochastic and DiscreteLatent(
             Posterior.create(generator, 2 * shape.channels, small, actions, self.bits),
-            Prior.create(generator, cells * deep, small, self.bits),
+            Prior.create(generator, bottleneck_size(shape, width, self.levels), small, self.bits),
             Linear.create(generator, self.bits, 2 * deep),
         )
         return VideoModel(
-            embedding=Linear.create(generator, self.history * shape.channels, width),
-            rows=parameter(generator.normal(0, 0.3, (shape.height, 1, width))),
-            columns=parameter(generator.normal(0, 0.3, (shape.width, width))),
-            encoder=tuple(Convolution.create(generator, *pair, 4, 2) for pair in pairs),
+            trunk=VideoEncoder.create(generator, shape, self.history, width, self.levels),
             middle=tuple(Convolution.create(generator, deep, deep) for _ in range(2)),
             decoder=tuple(TransposedConvolution.create(generator, *pair[::-1]) for pair in pairs),
-            actions=tuple(Linear.create(generator, actions, 2 * x) for x in [*widths[1:], deep]),
+            actions=tuple(Linear.create(generator, actions, 2 * x) for x in [*sizes[1:], deep]),
             latent=latent or None,
             pixels=Linear.create(generator, width, shape.channels * shape.levels),
             outcome=TwoHotHead.create(generator, deep + width, small),
-            background=Background.blank(shape),
             age=Age(parameter(0)),
             layouts=layouts,
             settings=self,
@@ -93,17 +88,13 @@ class DiscreteLatent(eqx.Module):
 
 
 class VideoModel(WorldModel):
-    embedding: Linear
-    rows: Float[Array, "height 1 width"]
-    columns: Float[Array, "columns width"]
-    encoder: tuple[Convolution, ...]
+    trunk: VideoEncoder
     middle: tuple[Convolution, ...]
     decoder: tuple[TransposedConvolution, ...]
     actions: tuple[Linear, ...]  # For each level of the decoder, then for the bottleneck.
     latent: DiscreteLatent | None
     pixels: Linear
     outcome: TwoHotHead
-    background: Background
     age: Age
     layouts: Layouts = eqx.field(static=True)
     settings: Video = eqx.field(static=True)
@@ -127,9 +118,7 @@ class VideoModel(WorldModel):
 
     def adapted(self, statistics: Statistics) -> Self:
         outcome = self.outcome.adapted(statistics.rewards)
-        return dataclasses.replace(
-            self, background=Background.of(statistics.frames), outcome=outcome
-        )
+        return dataclasses.replace(self, trunk=self.trunk.adapted(statistics), outcome=outcome)
 
     def after(self, steps: Int[Array, ""]) -> Self:
         return dataclasses.replace(self, age=Age(steps.astype(jnp.float32)))
@@ -140,7 +129,8 @@ class VideoModel(WorldModel):
         losses = {}
         if self.latent:
             both = jnp.stack([history.observations[:, -1], real.frame], axis=1)
-            values = self.latent.posterior(self._cast(self.background.stacked(both, 1)), choice)
+            stacked = self._cast(self.trunk.background.stacked(both, 1))
+            values = self.latent.posterior(stacked, choice)
             context = jax.lax.collapse(x, 1)
             losses["prior_loss"] = self.latent.prior.loss(context, values)
             swapped = uniform(keys, 4, self.settings.bits) < FROM_PRIOR * self._ramp()
@@ -161,13 +151,14 @@ class VideoModel(WorldModel):
         self, history: History, choice: Array, keys: PRNGKeyArray | None = None
     ) -> tuple[list[Grid], Grid]:
         """The input of each level, and the bottleneck. With keys, it drops out."""
-        x = self.embedding(self._cast(self.background.stacked(history.observations, 1)))
-        x, skips, rate = x + self._cast(self.rows + self.columns), [], self.settings.dropout
-        for level, convolution in enumerate(self.encoder):
-            skips.append(x)
-            if keys is not None and rate:
-                x = jnp.where(uniform(keys, 7 + level, *x.shape[1:]) < rate, 0, x / (1 - rate))
-            x = recomputed(lambda layer, x: rms_norm(jax.nn.relu(layer(x))), convolution, x)
+        rate = self.settings.dropout
+
+        def dropout(level: int, x: Grid) -> Grid:
+            if keys is None or not rate:
+                return x
+            return jnp.where(uniform(keys, 7 + level, *x.shape[1:]) < rate, 0, x / (1 - rate))
+
+        skips, x = self.trunk(history.observations, self.settings.half_precision, dropout)
         return skips, _film(x, self.actions[-1](choice))
 
     def _decode(

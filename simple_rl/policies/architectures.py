@@ -17,6 +17,7 @@ from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.mlp import MLPTorso
 from simple_rl.policies.policy import PolicySettings
 from simple_rl.policies.squashed import SquashedPolicy
+from simple_rl.policies.video import VideoPolicy
 from simple_rl.spaces.layouts import Layouts
 
 
@@ -68,4 +69,5 @@ ARCHITECTURES: dict[str, type[PolicySettings]] = {
     "SquashedPolicy": SquashedPolicy,
     "TransformerPolicy": TransformerPolicy,
     "ConvolutionalPolicy": ConvolutionalPolicy,
+    "VideoPolicy": VideoPolicy,
 }

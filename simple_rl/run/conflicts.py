@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 def check(settings: SimPLe) -> None:
     has_data, trainer = bool(settings.initial_episodes or settings.log.files), settings.trainer
-    with_model = ("initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn")
+    with_model = ["initial_model", "policy_from_model", "share_trunk", "reward_fn", "done_fn"]
+    with_model += ["reward_range", "reward_classes"]
     wanting = [name for name in with_model if getattr(settings, name)]
     members, parts = members_of(settings.model), trainer.optimizer.micro_batches
     readers = [each for each in (settings.model, settings.policy) if each]
@@ -42,6 +43,10 @@ def check(settings: SimPLe) -> None:
         and settings.model
         and not settings.model.skips_setpoints,
         "give Log.track or SimPLe.reward_fn, not both": table.track and settings.reward_fn,
+        "a reward that is known needs no SimPLe.reward_classes": settings.reward_classes
+        and (settings.reward_fn or table.track),
+        "SimPLe.reward_range must be (lowest, highest)": settings.reward_range
+        and not settings.reward_range[0] < settings.reward_range[1],
         "SAC and SquashedPolicy work only with each other: start from the preset general for both, "
         "and from base for other learners and policies": built_in and soft[0] != soft[1],
         "Backprop works only with a model, and with Controller or IncrementalPolicy, as they do "

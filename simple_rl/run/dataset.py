@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from simple_rl.agents.reward_classifier import RewardClassifier
 from simple_rl.data.hindsight import Hindsight
 from simple_rl.data.replay import Replay
 from simple_rl.data.store import INITIAL, EpisodeStore
@@ -70,11 +71,12 @@ class Dataset:
         envelope = Envelope.of(self.replay, layout) if layout else Envelope()
         return Summary(self.replay.steps, bool(self.buffer.has_signal), envelope)
 
-    def simulator(self, model: WorldModel) -> Simulator:
-        settings = self.settings.model
+    def simulator(self, model: WorldModel, rewards: RewardClassifier | None = None) -> Simulator:
+        settings, placed = self.settings.model, self.settings.devices.placed
         assert settings is not None
-        layout = self.codecs.observation.layout
-        reading = (settings.history, settings.masks_readings)
         return Simulator(
-            self.settings.devices.placed(model), self.buffer, *reading, layout, self.rules
+            *(placed(model), self.buffer, settings.history, settings.masks_readings),
+            *(self.codecs.observation.layout, self.rules),
+            reward_model=rewards and placed(rewards),
+            reward_range=self.settings.reward_range,
         )

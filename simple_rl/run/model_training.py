@@ -82,10 +82,9 @@ def evaluates_on_new_steps(settings: SimPLe, epoch: Epoch) -> bool:
 
 def with_trust(data: Dataset, state: State, rows: NDArray[np.int32], epoch: Epoch) -> State:
     """Lets the learner measure the model on these steps."""
-    assert state.model is not None
     if not len(rows):
         return state
     rows = rows[np.arange(EVALUATED_STEPS) * len(rows) // EVALUATED_STEPS]
-    settings, world = data.settings, data.simulator(state.model.weights)
+    settings, world = data.settings, data.simulator(*state.world)
     seed = seeds.derive(settings.seed, "trust", epoch.number)
     return state._replace(agent=settings.learner.evaluated(state.agent, world, rows, seed))

@@ -134,8 +134,7 @@ class TrainWithModel(TrainPolicy):
         return row | {"dreamed_return": float(dream(*arrays, seed, length))}
 
     def _simulator(self, state: State) -> Simulator:
-        assert state.model is not None
-        return self.data.simulator(state.model.weights)
+        return self.data.simulator(*state.world)
 
     def _iteration(self) -> Iteration:
         settings = self.settings

@@ -19,6 +19,7 @@ from simple_rl.run.mode import LearnerMode
 from simple_rl.run.model_training import TrainModel
 from simple_rl.run.policy_training import Clone, TrainOnReal, TrainWithModel
 from simple_rl.run.resumable import run_mode
+from simple_rl.run.reward_training import TrainRewards
 from simple_rl.run.screening import Screen
 from simple_rl.run.state import State
 
@@ -32,7 +33,8 @@ class Learning:
     def __init__(self, data: Dataset) -> None:
         self._data, self.policy = data, TrainWithModel(data)
         self.before: list[LearnerMode] = []
-        self.after = [TrainOnReal(data), TrainModel(data), self.policy, Screen(data)]
+        self.after = [TrainOnReal(data), TrainModel(data), TrainRewards(data)]
+        self.after += [self.policy, Screen(data)]
         # Demonstrations are there from the start, but a baseline has to act first.
         (self.after if data.settings.baseline.controller else self.before).insert(0, Clone(data))
 

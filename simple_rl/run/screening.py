@@ -41,8 +41,7 @@ class Screen(LearnerMode):
         yield state, span.last, {}
 
     def finish(self, state: State, span: Span) -> Row:
-        assert state.model is not None
-        world, settings = self.data.simulator(state.model.weights), self.settings
+        world, settings = self.data.simulator(*state.world), self.settings
         envelope = self.data.summary.envelope.widened(settings.baseline.margin)
         seed = np.uint32(seeds.derive(settings.seed, self.name, span.epoch.number))
         arrays = devices.replicate((world, state.agent.policy, envelope))

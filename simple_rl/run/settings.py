@@ -16,6 +16,7 @@ from simple_rl.agents.cloning import Cloning
 from simple_rl.agents.dqn import DQN
 from simple_rl.agents.ppo import PPO
 from simple_rl.agents.reinforce import REINFORCE
+from simple_rl.agents.reward_classifier import RewardClasses
 from simple_rl.agents.sac import SAC
 from simple_rl.config.binding import Builder, part
 from simple_rl.config.parsing import Config, Reference, read_stored
@@ -43,6 +44,7 @@ from simple_rl.storage.directory import RunDirectory
 from simple_rl.storage.manifest import Manifest
 from simple_rl.trainer.devices import Devices
 from simple_rl.trainer.optimizers import mlp_weights, muon
+from simple_rl.trainer.shampoo import shampoo
 from simple_rl.trainer.tasks import Optimizer
 
 
@@ -117,6 +119,8 @@ class SimPLe:
     initial_model: str | None = None
     recency: Annotated[float, Interval(ge=0, le=100)] = 0.0
     reward_clip: Positive | None = None
+    reward_range: tuple[float, float] | None = None  # Of dreamed rewards.
+    reward_classes: RewardClasses | None = None
     reward_fn: Callable[..., Any] | None = None
     done_fn: Callable[..., Any] | None = None
     model_free_epochs: Count = 0
@@ -197,10 +201,10 @@ class SimPLe:
 CONFIGURABLES = (
     *(SimPLe, Env, Baseline, Log, Limits, Images),
     *(Trainer, Optimizer, HeldOut, Dreams, Eval, Saving, Devices),
-    *(Ensemble, NARX, Recurrent, Serialized, Transformer, Branching, Video),
+    *(Ensemble, NARX, Recurrent, Serialized, Transformer, Branching, Video, RewardClasses),
     *(PPO, DQN, REINFORCE, AWR, SAC, Backprop, Cloning, *ARCHITECTURES.values()),
 )
-KNOWN = {each.__name__: each for each in (optax, muon, mlp_weights, *CONFIGURABLES)}
+KNOWN = {each.__name__: each for each in (optax, muon, shampoo, mlp_weights, *CONFIGURABLES)}
 
 
 @dataclass(frozen=True)

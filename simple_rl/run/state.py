@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from simple_rl.agents.algorithm import Agent, Algorithm
+from simple_rl.agents.reward_classifier import RewardClassifier
 from simple_rl.core import seeds
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Batch, WindowSampler
@@ -33,6 +34,8 @@ from simple_rl.trainer.warm_start import take_weights
 log = logging.getLogger(__name__)
 # In a checkpoint's names.
 MODEL_WEIGHTS, POLICY_WEIGHTS, CLONE_WEIGHTS = "model/weights/", "agent/policy/", "clone/"
+REWARD_WEIGHTS = "rewards/weights/"
+REWARD_BATCH = 64
 
 
 class State(NamedTuple):
@@ -40,6 +43,12 @@ class State(NamedTuple):
     agent: Agent
     cloning: Any  # The state of its optimiser.
     clone: Policy | None = None  # Of a log's controller, for the verdict to compare with.
+    rewards: TrainState | None = None  # Under `SimPLe.reward_classes`.
+
+    @property
+    def world(self) -> tuple[WorldModel, RewardClassifier | None]:
+        assert self.model is not None
+        return self.model.weights, self.rewards and self.rewards.weights
 
 
 def model_loop(settings: SimPLe) -> Loop:
@@ -56,7 +65,18 @@ def model_loop(settings: SimPLe) -> Loop:
     )
 
 
-def _loss(model: WorldModel, batch: Batch, keys: PRNGKeyArray) -> Terms:
+def reward_loop(settings: SimPLe) -> Loop:
+    window, batches = (REWARD_BATCH, 1, 1, False), settings.trainer.held_out_batches
+    return Loop(
+        [Task(_loss, WindowSampler("training", *window))],
+        [EvalTask(_loss, WindowSampler("held_out", *window), batches)],
+        seed=seeds.derive(settings.seed, "reward_model"),
+        name="reward_model",
+        shard_weights=settings.devices.shard_weights,
+    )
+
+
+def _loss(model: WorldModel | RewardClassifier, batch: Batch, keys: PRNGKeyArray) -> Terms:
     return model.loss(batch, keys)
 
 
@@ -83,6 +103,10 @@ def first_state(settings: SimPLe, codecs: Codecs) -> State:
         host = jax.local_devices(backend="cpu")[0]
     with devices.single_precision(), jax.default_device(host):  # No one GPU may have the room.
         state: State = jax.device_get(start(*pinned((model, policy, networks))))
+    if classes := settings.reward_classes:
+        classifier = classes.create(layouts, generator("reward_model"))
+        with devices.single_precision():
+            state = state._replace(rewards=jax.device_get(reward_loop(settings).start(classifier)))
     if isinstance(settings.policy, IncrementalPolicy) and settings.offline and cloning:
         state = state._replace(clone=state.agent.policy)
     if state.model and settings.trainer.check_every:
@@ -130,7 +154,7 @@ def with_earlier_weights(state: State, run: str) -> State:
     """The model, the policy and any critics of an earlier run with the same architecture."""
     saved = Checkpoints(RunDirectory.existing(run).checkpoints).newest()
     critics = (f"agent/memory/{name}" for name in ("critics/", "targets/", "reward_scale"))
-    wanted = MODEL_WEIGHTS, POLICY_WEIGHTS, *critics
+    wanted = MODEL_WEIGHTS, REWARD_WEIGHTS, POLICY_WEIGHTS, *critics
     taken = {
         name: x for name, x in (saved.arrays if saved else {}).items() if name.startswith(wanted)
     }
@@ -176,6 +200,6 @@ def _check_trunks(model: Any, torso: Any, settings: SimPLe) -> None:
     ):
         raise UsageError(
             "SimPLe.policy_from_model and SimPLe.share_trunk need a model and a policy with the "
-            "same trunk, such as Serialized and TransformerPolicy of equal sizes; these are "
-            f"{settings.model} and {settings.policy}"
+            "same trunk, such as Serialized and TransformerPolicy, or Video and VideoPolicy, of "
+            f"equal sizes; these are {settings.model} and {settings.policy}"
         )

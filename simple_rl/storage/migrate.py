@@ -84,7 +84,7 @@ def archive(kind: str, arrays: Weights, notes: Record, version: int) -> tuple[We
     arrays = {_renamed(name): array for name, array in arrays.items()}
     if kind == "policy":
         return arrays, _policy(arrays, notes)
-    return _without_old_trust(arrays), _checkpoint(notes)
+    return _with_video_trunk(_without_old_trust(arrays)), _checkpoint(notes)
 
 
 def local_steps(restarter: Record, step: int) -> dict[str, int]:
@@ -111,6 +111,17 @@ def _without_old_trust(arrays: Weights) -> Weights:
     fresh |= {"trust/skills": np.zeros(2, np.float32), "trust/differentiable": np.zeros((), bool)}
     kept = {name: x for name, x in arrays.items() if not name.startswith(old)}
     return kept | {f"agent/memory/{name}": x for name, x in fresh.items()}
+
+
+def _with_video_trunk(arrays: Weights) -> Weights:
+    """The parts of `Video`'s encoder were the model's own, in its optimiser's state too."""
+    if not {"model/weights/age/steps", "model/weights/columns"} <= arrays.keys():
+        return arrays
+    part = r"^(model/(?:(?!latent/)\w+/)*?)(embedding/|rows$|columns$|encoder/|background/)"
+    return {
+        re.sub(part, r"\1trunk/\2", name).replace("trunk/encoder/", "trunk/convolutions/"): x
+        for name, x in arrays.items()
+    }
 
 
 def _checkpoint(notes: Record) -> Record:

@@ -27,6 +27,7 @@ from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.policies.squashed import SquashedPolicy
+from simple_rl.policies.video import VideoPolicy
 from simple_rl.spaces.codec import Codecs
 from simple_rl.spaces.images import Framing, Images
 from simple_rl.spaces.limits import Limits
@@ -94,6 +95,10 @@ CASES = {
     "squashed, with cameras and sensors": lambda: (
         SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 2),)),
         Codecs.of(ROBOT, spaces.Box(-1, 1, (2,)), Images(9)),
+    ),
+    "video": lambda: (
+        VideoPolicy(frames=2, channels=3, levels=2, width=8),
+        Codecs.of(spaces.Box(0, 255, (12, 10), np.uint8), spaces.Box(0, 1, (2,)), Images()),
     ),
     "images": lambda: (
         ConvolutionalPolicy(convolutions=((4, 3, 2), (4, 3, 1)), width=8),

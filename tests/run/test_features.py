@@ -24,7 +24,7 @@ from simple_rl.policies.range_check import DataRange
 from simple_rl.policies.saved import policy_bytes
 from simple_rl.storage import trees
 from tests import probes
-from tests.support import PROBES, ROOT, TINY, episodes, rows, train_tiny
+from tests.support import PROBES, ROOT, TINY, episodes, rows, slow, train_tiny
 
 
 def weights(run, prefix):
@@ -172,19 +172,24 @@ TOKENS = [
     *("SimPLe.model=@Serialized()", "SimPLe.policy=@TransformerPolicy()", "SimPLe.n_epochs=1"),
     *("Transformer.width=8", "Transformer.depth=1", "Transformer.vocabulary=4"),
 ]
+FRAMES = [
+    *("SimPLe.model=@Video()", "SimPLe.policy=@VideoPolicy()", "SimPLe.images=@Images()"),
+    *("Video.width=3", "Video.levels=2", "Video.bits=8", "Video.steps=1", "SimPLe.n_epochs=1"),
+    *("VideoPolicy.channels=3", "VideoPolicy.levels=2", f"Env.id='{PROBES}:Dot'"),
+]
 
 
 @pytest.mark.slow
-def test_a_shared_trunk_is_trained_by_both_modes_and_their_own_weights_by_one(tmp_path):
+@pytest.mark.parametrize(
+    ("networks", "head"), [(TOKENS, "symbol_head"), (FRAMES, "pixels")], ids=["tokens", "frames"]
+)
+def test_both_modes_train_a_shared_trunk_and_only_one_each_head(tmp_path, networks, head):
     def grown(name, *bindings):
-        train_tiny(tmp_path / name, *TOKENS, "SimPLe.share_trunk=True", *bindings)
+        train_tiny(tmp_path / name, *networks, "SimPLe.share_trunk=True", *bindings)
         run = tmp_path / name
         policy, model = weights(run, "agent/policy/"), weights(run, "model/weights/")
         assert same(trees.under("actor/trunk/", policy), trees.under("trunk/", model))
-        return {
-            part: trees.under(part, policy | model)
-            for part in ("trunk", "symbol_head", "action_head")
-        }
+        return {part: trees.under(part, policy | model) for part in ("trunk", head, "action_head")}
 
     model_only, both = grown("model", "Dreams.iterations=0"), grown("both")
     longer = grown("longer", "Dreams.iterations=0", "world_model/Trainer.first_steps=9")
@@ -205,6 +210,32 @@ def test_both_torsos_start_from_the_model(tmp_path):
         assert not same(copy, trunk)
         assert max(np.abs(copy[name] - trunk[name]).max() for name in trunk) < 1e-3
     assert simple_rl.load_policy(tmp_path)(np.zeros(4)) in (0, 1)
+
+
+def dreamed_rewards(run):
+    world = simple_rl.load_world(run)
+    world.action_space.seed(0)
+    return {
+        (world.reset(seed=seed), float(world.step(world.action_space.sample())[1]))[1]
+        for seed in range(30)
+    }
+
+
+@pytest.mark.parametrize("networks", [[], slow(FRAMES)], ids=["vectors", "frames"])
+def test_with_reward_classes_dreams_pay_only_rewards_that_were_seen(tmp_path, networks):
+    bindings = f"Env.id='{PROBES}:Fork'", "SimPLe.reward_classes=@RewardClasses()"
+    train_tiny(tmp_path, *bindings, *networks)
+    real = {float(x) for each in simple_rl.load_episodes(tmp_path) for x in each.rewards}
+    assert dreamed_rewards(tmp_path) == real
+    assert "held_out_accuracy" in rows(tmp_path, "reward_model")[0]
+
+
+def test_dreamed_rewards_keep_within_a_stated_range(tmp_path):
+    """CartPole pays 1 for every step."""
+    plain = "Dreams.curiosity=0", "Dreams.penalty=0", "SimPLe.n_epochs=1"
+    train_tiny(tmp_path, "SimPLe.reward_range=(-2, 0.25)", *plain)
+    assert dreamed_rewards(tmp_path) == {0.25}
+    assert rows(tmp_path, "policy")[0]["reward_per_step"] == pytest.approx(0.25, abs=0.01)
 
 
 def test_multipliers_and_several_temperatures(tmp_path):
@@ -366,6 +397,7 @@ def test_the_search_example(tmp_path):
         (["world_model/Optimizer.micro_batches=8"], "all 2 ensemble members"),
         (["policy/Optimizer.optimizer=@optax.adamw", "optax.adamw.weight_decay='1'"], "is wrong"),
         (["SimPLe.share_trunk=True"], "same trunk"),
+        (["SimPLe.reward_range=(1, -1)"], "must be \\(lowest, highest"),
         (["SimPLe.real_steps_per_epoch=0"], "needs SimPLe.initial_episodes"),
         (["Cloning.steps=5"], "need SimPLe.initial_episodes"),
         (["SimPLe.initial_episodes='nowhere.npz'"], "nowhere.npz: .*No such file"),

@@ -32,7 +32,7 @@ def test_a_crash_at_each_write_point(finished_run, tmp_path, monkeypatch, stride
 SERIALIZED_DQN = [
     *("SimPLe.model=@Serialized()", "SimPLe.policy=@TransformerPolicy()", "SimPLe.learner=@DQN()"),
     *("Transformer.width=8", "Transformer.depth=1", "Transformer.vocabulary=4"),
-    *("SimPLe.share_trunk=True", "DQN.target_period=2"),
+    *("SimPLe.share_trunk=True", "DQN.target_period=2", "SimPLe.reward_classes=@RewardClasses()"),
 ]
 CLONED_REINFORCE = [
     *("SimPLe.learner=@REINFORCE()", "SimPLe.model_free_epochs=1", "Cloning.steps=3"),

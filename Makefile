@@ -7,7 +7,7 @@ EXTRAS := atari box2d dmc gym minari minatar mujoco onnx ray render
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 
 .PHONY: run install test check test-slow test-slurm test-ray lint soak scores suite suite-quick plants \
-	industry offline demonstrations jitter verdicts streams bench bench-quick pace overheads speed
+	industry offline demonstrations jitter verdicts streams hosts bench bench-quick pace overheads speed
 
 run: .venv/installed
 	$(BIN)/simple-rl train --config cartpole --set Eval.episodes=10
@@ -75,6 +75,9 @@ verdicts: .venv/installed
 
 streams: .venv/with-ray
 	$(BIN)/python -m scripts.streams
+
+hosts: .venv/installed
+	$(BIN)/python -m scripts.hosts
 
 soak: .venv/installed
 	$(BIN)/python -m scripts.soak

@@ -1,8 +1,12 @@
 """Kills runs with SIGKILL at random moments, and checks that each ends as an untouched one does.
 
+A real system's learner works in the background, so no two of its runs are alike. There the check is
+that the env's own count of steps is the run's, but for one step in flight at each kill.
+
 python -m scripts.soak [--kills 200] [--seed 0] [CASE...]
 """
 
+import json
 import random
 import subprocess
 import sys
@@ -18,6 +22,7 @@ import psutil
 from scripts.sameness import differences
 
 TESTS = Path(__file__).parent.parent / "tests"
+REAL_SYSTEM, BUDGET = "real-system", 20_000
 CASES = {
     "base": (
         TESTS / "tiny.gin",
@@ -41,12 +46,19 @@ CASES = {
         *("world_model/Trainer.batch_size=6", "world_model/Trainer.first_steps=12000"),
         *("world_model/Trainer.patience=60", "Backprop.horizon=10", "Backprop.iterations=12000"),
     ),
+    REAL_SYSTEM: (
+        TESTS / "tiny_plant.gin",
+        *(f"Env.id='{TESTS}/plants.py:Oven'", f"Baseline.controller='{TESTS}/plants.py:Sluggish'"),
+        *("Env.repeatable=False", "Env.track={0: 1}", "Env.period=0.005", f"SimPLe.steps={BUDGET}"),
+    ),
 }
+COMMAND = sys.executable, "-m", "simple_rl_cli"
 
 
 def start(case: str, run: Path) -> subprocess.Popen[bytes]:
     config, *settings = CASES[case]
-    command = [sys.executable, "-m", "simple_rl_cli", "train", f"--config={config}"]
+    settings += [f"Env.kwargs={{'trace': '{run}.trace'}}"] * (case == REAL_SYSTEM)
+    command = [*COMMAND, "train", f"--config={config}"]
     command += [f"--output-dir={run}", *(f"--set={x}" for x in [*settings, "Saving.seconds=0"])]
     with run.with_suffix(".log").open("ab") as log:
         return subprocess.Popen(command, stdout=log, stderr=log)
@@ -77,28 +89,41 @@ def kill_a_worker(process: subprocess.Popen[bytes], chance: random.Random) -> bo
     return False
 
 
+def lost_steps(run: Path, kills: int) -> list[str]:
+    status = json.loads(subprocess.check_output([*COMMAND, "status", "--json", run]))
+    counted = sum(status[f"{kind}_steps"] for kind in ("real", "eval", "repeated"))
+    taken = run.with_suffix(".trace").read_text().count('"call": "step"')
+    fits = taken - kills <= counted <= min(taken, BUDGET)
+    return [] if fits else [f"its steps: {counted} counted and {taken} taken, with {kills} kills"]
+
+
 def soak(case: str, kills: int, chance: random.Random) -> None:
     tally, folder = Counter[str](), Path(tempfile.mkdtemp(prefix="simple-rl-soak-"))
-    if start(case, folder / "reference").wait():
+    real = case == REAL_SYSTEM
+    if not real and start(case, folder / "reference").wait():
         sys.exit(f"the reference run failed: see {folder}")
     while tally["kills"] < kills:
-        run = folder / f"run-{tally['runs']}"
+        run, earlier = folder / f"run-{tally['runs']}", tally["kills"]
         while tally["kills"] < kills:
             process = start(case, run)
             moment = wait_for_moment(process, run, chance)
-            if moment == "work" and kill_a_worker(process, chance):
+            if hurt := moment == "work" and kill_a_worker(process, chance):
                 tally.update(["kills", "worker"])
             process.kill()
-            if process.wait() >= 0:  # It ended by itself.
+            if process.wait() < 0:
+                tally.update(["kills", moment])
+                tally["left a file half written"] += any(run.rglob("*.partial"))
+            elif not (real and hurt):  # It ended by itself. A real system stops at any loss.
                 break
-            tally.update(["kills", moment])
-            tally["left a file half written"] += any(run.rglob("*.partial"))
         else:
             process = start(case, run)
-        if process.wait() or (found := differences(run, folder / "reference")):
-            sys.exit(f"{run} failed" if process.returncode else f"{run} differs in {found}")
+        if process.wait():
+            sys.exit(f"{run} failed")
+        suffered = tally["kills"] - earlier
+        if found := lost_steps(run, suffered) if real else differences(run, folder / "reference"):
+            sys.exit(f"{run} differs in {found}")
         tally["runs"] += 1
-        print(f"{case}: same as the reference so far: {dict(tally)}", flush=True)
+        print(f"{case}: nothing amiss so far: {dict(tally)}", flush=True)
 
 
 @click.command(help=__doc__)

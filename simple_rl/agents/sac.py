@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 from simple_rl.agents.algorithm import Agent, Algorithm, Experience
 from simple_rl.agents.critics import Critics
 from simple_rl.agents.rollout import where
-from simple_rl.agents.scales import TYPICAL_REWARD, Scales
+from simple_rl.agents.scales import STEPS_FOR_CLASSES, TYPICAL_REWARD, Scales
 from simple_rl.agents.soft_values import CriticBatch, Expansion, SoftValues, Starts
 from simple_rl.agents.trust import Trust
 from simple_rl.config.binding import part
@@ -49,8 +49,7 @@ CRITIC_UPDATES = 2  # In an iteration, for one of the actor.
 FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 700, 6  # The first real steps get more iterations each.
 # In real steps. Where an episode can end, exploring soon costs more than it finds.
-EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 10_000, 1000, 3000
-RARE_REWARD_STEPS = 10  # A sparse reward says as much as so many steps of a dense one.
+EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 6000, 1000, 3000
 # Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
 EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.2, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
@@ -85,14 +84,14 @@ class ActorOutputs(NamedTuple):
 class SAC(Algorithm):
     optimizer: Optimizer = part("policy/Optimizer", Optimizer())
     critic_optimizer: Optimizer = part("critic/Optimizer", Optimizer())
-    iterations: Positive = 1.2  # For each real step.
+    iterations: Positive = 0.8  # For each real step.
     batch_size: Annotated[int, Interval(ge=2, le=10**6)] = 64
     width: Width = 128  # Of the critics.
     depth: Depth = 2
     discount: Annotated[float, Interval(ge=0, le=0.9999)] | None = None  # None: see `Scales`.
-    target_rate: Share = 0.08  # Of the target critics' moving average, in an iteration.
-    steps: Depth = 3  # Of real rewards in a target.
-    entropy: float = -1.2  # Wanted of each continuous dimension. A uniform one has 0.69.
+    target_rate: Share = 0.1  # Of the target critics' moving average, in an iteration.
+    steps: Depth | None = None  # Of real rewards in a target. None fits the action space.
+    entropy: float = -0.7  # Wanted of each continuous dimension. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete dimensions, as a share of the most.
     dreams: Size = 32
     horizon: Depth = 2
@@ -198,7 +197,8 @@ class SAC(Algorithm):
         memory = memory._replace(actor_optimizer=actor_optimizer, log_temperatures=log_temperatures)
 
         rows = real.steps.draw(rows_key, CRITIC_UPDATES * self.batch_size)
-        batches = [values.real(real.table, rows, self.steps, target_key)]
+        steps = self.steps or (STEPS_FOR_CLASSES if policy.layout.classes else 1)
+        batches = [values.real(real.table, rows, steps, target_key)]
         if expansion:
             batches.append(expansion.batch)
             memory = memory._replace(
@@ -302,10 +302,9 @@ def _explores(real: Buffer) -> Bool[Array, ""]:
 
 
 def _exploration_weight(real: Buffer) -> Float[Array, ""]:
-    """From 1, it decays once rewards have varied."""
-    steps = real.has_signal * jnp.minimum(real.steps.size, RARE_REWARD_STEPS * real.rewarded_steps)
+    """From 1, it decays as rewards come that say something."""
     half_life = jnp.where(real.has_endings, HALF_LIFE_WITH_ENDINGS, EXPLORATION_HALF_LIFE)
-    return _explores(real) * 0.5 ** (steps / half_life)
+    return _explores(real) * 0.5 ** (real.informative_steps / half_life)
 
 
 def _rescaled(memory: SACState, scale: Float[Array, ""], real: Buffer) -> SACState:

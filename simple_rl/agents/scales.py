@@ -16,10 +16,10 @@ HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS = 0.98, 0.995
 GROWING_STEPS = 2000, 12_000
 # Where an episode can end, a value that is too high hides the way to that end. But the usual 1,
 # the lesser critic, makes every move look worse than standing still.
-PESSIMISM_WITH_ENDINGS = 0.2
+PESSIMISM_WITH_ENDINGS = 0.6
 # A maximum over discrete actions finds the critics' every error, and each step of the horizon adds
-# it again. So those get a shorter horizon, and more pessimism.
-HIGHEST_FOR_CLASSES, PESSIMISM_FOR_CLASSES = 0.99, 0.6
+# it again. So those get a shorter horizon, and n-step targets.
+HIGHEST_FOR_CLASSES, STEPS_FOR_CLASSES = 0.99, 3
 
 
 class Scales(NamedTuple):
@@ -29,7 +29,6 @@ class Scales(NamedTuple):
 
     @classmethod
     def of(cls, buffer: Buffer, discount: float | None, classes: bool = False) -> Self:
-        pessimism = PESSIMISM_FOR_CLASSES if classes else PESSIMISM_WITH_ENDINGS
         fitting = 1 - HORIZONS_IN_AN_EPISODE / buffer.episode_length
         horizons = 1 / (1 - jnp.array([HIGHEST_DISCOUNT, HIGHEST_WITH_ENDINGS]))
         grown = 1 - 1 / jnp.interp(buffer.steps.size, jnp.array(GROWING_STEPS), horizons)
@@ -38,4 +37,4 @@ class Scales(NamedTuple):
         fitting = jnp.clip(fitting, LOWEST_DISCOUNT, highest)
         chosen = fitting if discount is None else jnp.float32(discount)
         reward = TYPICAL_REWARD / buffer.reward_scale
-        return cls(reward, chosen, jnp.float32(pessimism) * buffer.has_endings)
+        return cls(reward, chosen, jnp.float32(PESSIMISM_WITH_ENDINGS) * buffer.has_endings)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from simple_rl.core.machine import check_memory
 from simple_rl.data.batches import Buffer, ConstraintPenalty, Sampler, Table
 from simple_rl.data.episodes import BASELINE, INTERVENED, LATE, EpisodeBatch
+from simple_rl.data.reward_signal import informative_steps
 from simple_rl.data.split import HELD_OUT, HeldOut
 from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.spaces.codec import Codecs
@@ -127,6 +128,7 @@ class Replay:
         """Of the rows so far. It shares their memory, and reads none that are appended later."""
         table, is_step = self._indexed(), self._is_step
         rewards = table.rewards[is_step]
+        controls = table.actions[is_step, : self._codecs.action.layout.reals]
         trained_on = table.rewards[is_step & ~table.held_out].astype(np.float64)
         scale: Any = np.float32(np.sqrt((trained_on**2).sum() / max(len(trained_on), 1)) or 1)
         has_endings = table.terminated.any()
@@ -145,6 +147,7 @@ class Replay:
             reward_scale=scale,
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
             rewarded_steps=np.int32(np.count_nonzero(trained_on)),  # type: ignore[arg-type]
+            informative_steps=np.int32(informative_steps(rewards, controls, has_endings)),  # type: ignore[arg-type]
             has_endings=has_endings,
             episode_length=_floats(length),
             reward_spread=spread,

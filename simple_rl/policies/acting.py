@@ -13,7 +13,7 @@ from simple_rl.data.batches import History, Observations
 from simple_rl.envs.stepping import Behavior, Earlier, Feedback, held
 from simple_rl.policies.distributions import Noise, Sampling
 from simple_rl.policies.policy import Policy
-from simple_rl.spaces.layouts import Layouts
+from simple_rl.spaces.layouts import Layout, Layouts
 from simple_rl.trainer import devices
 
 STRETCH = 100  # Steps.
@@ -22,8 +22,12 @@ TEMPERATURES = 0, 0, 1, 2, 2  # Of discrete actions. Each stretch draws one.
 Act = Callable[[Observations, Feedback], NDArray[Any]]
 
 
-def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Callable[..., Act]:
-    """A `Behavior`. With `longest_hold`, the noise is held as `random_behavior` holds actions."""
+def behavior(
+    policy: Policy, sampling: Sampling, hold: int = 1, class_hold: int = 1
+) -> Callable[..., Act]:
+    """A `Behavior`. The noise of continuous actions is held for up to `hold` steps, as
+    `random_behavior` holds actions, and that of discrete ones for up to `class_hold`.
+    """
     # Flat leaves, because taking a module apart at each step costs more than running it.
     leaves, structure = jax.tree.flatten(policy)
     leaves = jax.device_put(jax.device_get(leaves))  # On one device, wherever training had them.
@@ -33,15 +37,7 @@ def behavior(policy: Policy, sampling: Sampling, longest_hold: int = 1) -> Calla
         """`standing` is the action in force before the first, if that is known."""
         before = policy.layout.blank if standing is None else standing
         generator, carry = np.random.default_rng(seed), None
-        draw = functools.partial(Noise.on_host, policy.layout, sampling=sampling)
-        noises = (
-            held(draw, generator, longest_hold)
-            if longest_hold > 1
-            else map(draw, repeat(generator))
-        )
-
-        if longest_hold > 1 and policy.layout.classes:
-            noises = _varied_temperature(noises, generator)
+        noises = _noises(policy.layout, sampling, generator, hold, class_hold)
 
         def act_once(observation: Observations, feedback: Feedback, instead: Any = None) -> Any:
             nonlocal carry
@@ -68,6 +64,21 @@ def warm_up(behavior: Behavior, layouts: Layouts) -> None:
         act = behavior(0, earlier)
         for _ in range(2):
             act(seen, Feedback(0.0, action, action))
+
+
+def _noises(
+    layout: Layout, sampling: Sampling, generator: np.random.Generator, hold: int, class_hold: int
+) -> Iterator[Noise]:
+    def stream(longest: int) -> Iterator[Noise]:
+        draw = functools.partial(Noise.on_host, layout, sampling=sampling)
+        return held(draw, generator, longest) if longest > 1 else map(draw, repeat(generator))
+
+    if not layout.classes:
+        return stream(hold)
+    noises = stream(class_hold)
+    if layout.reals and hold != class_hold:
+        noises = (x._replace(normal=y.normal) for x, y in zip(noises, stream(hold), strict=True))
+    return _varied_temperature(noises, generator) if class_hold > 1 else noises
 
 
 def _varied_temperature(noises: Iterator[Noise], generator: np.random.Generator) -> Iterator[Noise]:

@@ -33,7 +33,7 @@ def check(settings: SimPLe) -> None:
         isinstance(settings.learner, Backprop),
         isinstance(settings.policy, Controller | IncrementalPolicy),
     )
-    limits = settings.limits
+    limits, holds_noise = settings.limits, max(settings.noise_hold, settings.class_noise_hold) > 1
     table, baseline = settings.log, settings.baseline.controller
     problems = {
         "Log has columns but no file: give --log, or set Log.files": table.columns
@@ -77,9 +77,9 @@ def check(settings: SimPLe) -> None:
         "give Env.track or Log.track, not both": settings.env.track and table.track,
         "Eval.kwargs needs a second copy of the env, and a real system has none: use "
         "Eval.reset_options": settings.eval.kwargs and not settings.env.repeatable,
-        "SimPLe.continue_episodes, noise_hold and relabel are for learners that do not need the "
-        "policy's own latest steps": settings.on_policy_in(0)
-        and (settings.continue_episodes or settings.noise_hold > 1 or settings.relabel),
+        "SimPLe.continue_episodes, noise_hold, class_noise_hold and relabel are for learners that "
+        "do not need the policy's own latest steps": settings.on_policy_in(0)
+        and (settings.continue_episodes or holds_noise or settings.relabel),
         f"{' and '.join(misfits)} cannot read {'images' if settings.images else 'vectors'}: "
         "start from the preset images for images, and from base for vectors": misfits,
         "with SimPLe.real_steps_per_epoch = 0, the run needs SimPLe.initial_episodes and a model": (

@@ -18,7 +18,7 @@ class Summary(NamedTuple):
     """What the collector needs to know of the steps that were read."""
 
     steps: int
-    has_signal: bool  # As `Buffer.has_signal`.
+    informative_steps: int
     envelope: Envelope
 
 
@@ -69,7 +69,7 @@ class Dataset:
         """Only a run with a baseline has any use for an envelope."""
         layout = self.codecs.observation.layout if self.settings.baseline.controller else None
         envelope = Envelope.of(self.replay, layout) if layout else Envelope()
-        return Summary(self.replay.steps, bool(self.buffer.has_signal), envelope)
+        return Summary(self.replay.steps, int(self.buffer.informative_steps), envelope)
 
     def simulator(self, model: WorldModel, rewards: RewardClassifier | None = None) -> Simulator:
         settings, placed = self.settings.model, self.settings.devices.placed

@@ -41,13 +41,14 @@ def for_collection(run: Run, snapshot: Snapshot, epoch: int) -> Behavior:
     untrained = not (snapshot.learned or settings.on_policy_in(0))
     # A policy that has seen only one reward has blind spots, which chance does not share.
     patience = settings.fruitless_steps
-    stuck = patience is not None and data.steps >= patience and not data.has_signal
+    stuck = patience is not None and data.steps >= patience and not data.informative_steps
     if not settings.cloning.steps and (untrained or (stuck and epoch and epoch % 2 == 0)):
         # Among discrete states nothing has inertia, and holding only narrows what is tried.
         moves = layouts.observation.reals or layouts.observation.frame
         return random_behavior(layouts.action, settings.longest_hold if moves else 1)
     policy = settings.learner.explorer(snapshot.agent)
-    return acting.behavior(policy, settings.collection_sampling, settings.noise_hold)
+    holds = settings.noise_hold, settings.class_noise_hold
+    return acting.behavior(policy, settings.collection_sampling, *holds)
 
 
 def for_evaluation(run: Run, snapshot: Snapshot, temperature: float | None) -> Behavior:

@@ -112,6 +112,7 @@ class SimPLe:
     temperature: Weight = 1.0
     longest_hold: Depth = 32
     noise_hold: Depth = 1
+    class_noise_hold: Depth = 1
     fruitless_steps: Count | None = None
     relabel: Annotated[int, Interval(ge=0, le=64)] = 0
     initial_episodes: str | None = None

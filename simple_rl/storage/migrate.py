@@ -56,9 +56,9 @@ def config(text: str, version: int) -> str:
     """Of a run's `config.gin`, or of the copy in its `run.json`."""
     if version < 3:  # This default would not keep within the budget of real steps.
         text = re.sub(r"(?m)^Eval\.episodes = 10$", "Eval.episodes = None", text)
-    if version < 4:  # Two defaults that are gone, and a constant that is now a setting.
+    if version < 4:  # A default that is gone, and two new settings.
         text = re.sub(r"(?m)^Log\.encoding = 'utf-8'$", "Log.encoding = None", text)
-        text = re.sub(r"(?m)^SAC\.steps = None$", "SAC.steps = 3", text)
+        text = re.sub(r"(?m)^SimPLe\.(noise_hold = .*)$", r"SimPLe.class_\1\n\g<0>", text)
         text = re.sub(r"(?m)^SAC\.width = .*$", r"SAC.target_rate = 0.04\n\g<0>", text)
     for old, new in SETTINGS.items() if version < 4 else ():
         line = rf"\1{old.partition('.')[0]}.{new}\2" if new else ""

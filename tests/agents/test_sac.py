@@ -70,7 +70,7 @@ def test_a_class_that_it_has_given_up_is_still_tried_but_never_the_likeliest():
 def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
     codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
     leaning = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
-    choose = behavior(leaning, Sampling(), longest_hold=2)(seed=0)
+    choose = behavior(leaning, Sampling(), class_hold=2)(seed=0)
     strays = np.reshape(
         [choose(np.zeros(1, np.float32), Feedback()) for _ in range(8000)], (80, 100)
     ).mean(1)
@@ -78,6 +78,16 @@ def test_exploring_has_long_runs_of_the_likeliest_class_and_wide_ones():
     # The odds are 1 to 11, and their root at the doubled temperature of two stretches in three.
     expected = (1 / 12 + 2 / (1 + np.sqrt(11))) / 3
     assert strays[strays > 0].mean() == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(("hold", "class_hold"), [(8, 1), (1, 8)])
+def test_continuous_and_discrete_noise_are_held_apart(hold, class_hold):
+    codecs = Codecs.of(spaces.Discrete(2), spaces.Tuple([spaces.Box(-1, 1), spaces.Discrete(50)]))
+    choose = behavior(actor(codecs), Sampling(), hold, class_hold)(seed=0)
+    actions = [choose(np.zeros(1, np.float32), Feedback()) for _ in range(600)]
+    repeated = (np.diff(actions, axis=0) == 0).mean(0)
+    assert (repeated > 0.4).tolist() == [hold > 1, class_hold > 1]
+    assert repeated.min() < 0.05
 
 
 def test_the_mean_over_classes_is_that_of_all_their_combinations():
@@ -178,7 +188,7 @@ def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
     replay.extend([episode(np.zeros(201, int), rewards=np.full(200, 5), terminated=terminated)])
     scales = Scales.of(after(20_000, replay.buffer()), None)
     assert (scales.discount, scales.reward, scales.pessimism) == pytest.approx(
-        (discount, 0.02, 0.2 * terminated)
+        (discount, 0.02, 0.6 * terminated)
     )
     scales = Scales.of(after(20_000, replay.buffer()), None, classes=True)
     assert (scales.discount, scales.pessimism) == pytest.approx(
@@ -369,7 +379,7 @@ def test_new_units_of_observations_and_rewards_change_no_action_and_no_value():
     ("rewards", "terminated", "halvings"),
     [
         (np.full(5000, -1), False, 0),
-        (np.random.default_rng(0).normal(0, 1e-5, 5000), False, 0.5),
+        (np.random.default_rng(0).normal(0, 1e-5, 5000), False, 5 / 6),
         (np.full(5000, -1), True, 5),
         (np.arange(5000) % 50 == 0, True, 1),
     ],

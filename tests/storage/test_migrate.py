@@ -39,5 +39,10 @@ def test_only_an_older_config_is_changed():
 
 
 def test_an_older_sac_keeps_its_target_rate():
-    text = migrate.config("SAC.final_rate = 0.3\nSAC.steps = None\nSAC.width = 128\n", 2)
-    assert text == "\nSAC.steps = 3\nSAC.target_rate = 0.04\nSAC.width = 128\n"
+    text = migrate.config("SAC.final_rate = 0.3\nSAC.width = 128\n", 2)
+    assert text == "\nSAC.target_rate = 0.04\nSAC.width = 128\n"
+
+
+def test_an_older_run_goes_on_holding_discrete_noise():
+    text = migrate.config("SimPLe.noise_hold = 8\n", 2)
+    assert text == "SimPLe.class_noise_hold = 8\nSimPLe.noise_hold = 8\n"

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 MOMENTUM, DECAY = 0.9, 0.95
 STATISTICS_PERIOD, ROOT_PERIOD = 5, 100  # In steps. Each would cost more than a step does.
 DAMPING = 1e-3  # As a share of the mean eigenvalue.
+ROOT_ITERATIONS = 20  # Enough for the least eigenvalue that the damping and `MOST_INPUTS` allow.
 STEP_SIZE = 0.25  # The root mean square of Adam's steps on noisy gradients, over its rate.
 MOST_INPUTS = 512
 
@@ -54,7 +55,9 @@ def _update(gradients: Any, state: ShampooState, weights: Any = None) -> tuple[A
     momentum = optax.incremental_update(gradients, state.momentum, 1 - MOMENTUM)
 
     def refreshed() -> tuple[Any, Any]:
-        statistics = jax.tree.map(lambda x, g: DECAY * x + g @ g.mT, state.statistics, gradients)
+        statistics = jax.tree.map(
+            lambda x, g: DECAY * x + _product(g, g.mT), state.statistics, gradients
+        )
         due = count % jnp.where(count < ROOT_PERIOD, 2 * STATISTICS_PERIOD, ROOT_PERIOD) == 0
         return statistics, jax.lax.cond(
             due, lambda: jax.tree.map(_inverse_root, statistics), lambda: state.roots
@@ -68,11 +71,27 @@ def _update(gradients: Any, state: ShampooState, weights: Any = None) -> tuple[A
 
 
 def _inverse_root(statistics: Float[Array, "*members n n"]) -> Float[Array, "*members n n"]:
-    """Up to a factor."""
-    values, vectors = jnp.linalg.eigh(_normalized(statistics))
-    values = jnp.maximum(values, 0)
-    damped = values + DAMPING * values.mean(-1, keepdims=True) + 1e-12
-    return (vectors / jnp.sqrt(damped)[..., None, :]) @ vectors.mT
+    """Up to a factor, by the coupled Newton-Schulz iteration (Higham, 1997).
+
+    Not by `eigh`: on a CPU, as many batched calls at once as there are threads wait for ever.
+    """
+    size = statistics.shape[-1]
+    identity = jnp.broadcast_to(jnp.eye(size), statistics.shape)
+    trace = jnp.trace(statistics, axis1=-2, axis2=-1)[..., None, None]
+    damped = statistics / (trace + 1e-36) + DAMPING / size * identity
+
+    def refine(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        root, inverse = pair
+        correction = (3 * identity - _product(inverse, root)) / 2
+        return _product(root, correction), _product(correction, inverse)
+
+    pair: tuple[Array, Array] = jax.lax.fori_loop(0, ROOT_ITERATIONS, refine, (damped, identity))
+    return pair[1]
+
+
+def _product(x: Array, y: Array) -> Array:
+    """A GPU's usual rounding would be larger than the damping."""
+    return jnp.matmul(x, y, precision="highest")
 
 
 def _normalized(x: Float[Array, "*members n m"]) -> Float[Array, "*members n m"]:

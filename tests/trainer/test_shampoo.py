@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from simple_rl.trainer.shampoo import shampoo
+from simple_rl.trainer.shampoo import _inverse_root, shampoo
 
 
 def first_step(gradient):
@@ -45,3 +45,12 @@ def test_on_correlated_inputs_it_fits_far_sooner_than_adam():
         return np.abs(weight - wanted).mean()
 
     assert miss(shampoo(0.01)) < 0.3 * miss(optax.adam(0.01))
+
+
+@pytest.mark.parametrize(("size", "rank"), [(512, 1), (128, 40), (3, 9)])
+def test_the_inverse_root_is_that_of_the_eigenvalues(size, rank):
+    factors = np.random.default_rng(0).normal(size=(size, rank)) * 0.5 ** np.arange(rank)
+    values, vectors = np.linalg.eigh(factors @ factors.T)
+    expected = vectors / np.sqrt(values / values.sum() + 1e-3 / size) @ vectors.T
+    found = _inverse_root(jnp.float32(factors @ factors.T))
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)

@@ -24,7 +24,7 @@ CONTROL = (
 )
 QUICK = ("walker-walk", "finger-spin", "HalfCheetah", "Walker2d")
 PEERS = ("DHMBPO", "BRO")
-SEEDS = 1, 2, 3  # 0 has informed the preset.
+SEEDS = 4, 5, 6  # The earlier ones have informed the preset.
 
 
 class Task(NamedTuple):

@@ -168,9 +168,6 @@ class SAC(Algorithm):
     def learn_from(
         self, agent: Agent, experience: Experience, clock: Clock
     ) -> tuple[Agent, Scalars]:
-        """Neither the actor's update nor the critics' waits for the other, so two cores can run
-        them side by side.
-        """
         real = experience.real
         values, memory = self._values(agent, real)
         policy = values.policy

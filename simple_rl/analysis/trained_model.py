@@ -50,7 +50,8 @@ class TrainedModel:
             template = pinned(kind.create(codecs.layouts, np.random.default_rng(0)))
             return trees.from_arrays(template, trees.under(prefix, saved.arrays))
 
-        rewards = settings.reward_classes and loaded(settings.reward_classes, REWARD_WEIGHTS)
+        classes = settings.reward_classes
+        rewards = loaded(classes, REWARD_WEIGHTS) if classes else None
         self.simulator = self.data.simulator(loaded(settings.model, MODEL_WEIGHTS), rewards)
         self.clone_weights = trees.under(CLONE_WEIGHTS, saved.arrays)
 

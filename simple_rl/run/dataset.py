@@ -1,10 +1,12 @@
 """What a learner reads: the store, up to the end of some epoch."""
 
+import functools
 from typing import NamedTuple
 
 from simple_rl.agents.reward_classifier import RewardClassifier
 from simple_rl.data.hindsight import Hindsight
 from simple_rl.data.replay import Replay
+from simple_rl.data.statistics import Statistics
 from simple_rl.data.store import INITIAL, EpisodeStore
 from simple_rl.models.model import WorldModel
 from simple_rl.models.simulator import Simulator
@@ -63,6 +65,11 @@ class Dataset:
             self.replay.extend(batches, epoch == INITIAL, self.relabel)
         if last_epoch >= self._next:
             self.buffer, self._next = devices.replicate(self.replay.buffer()), last_epoch + 1
+            vars(self).pop("statistics", None)
+
+    @functools.cached_property
+    def statistics(self) -> Statistics:
+        return self.replay.statistics()
 
     @property
     def summary(self) -> Summary:

@@ -50,7 +50,7 @@ class TrainModel(LearnerMode):
                 state = with_trust(self.data, state, newest, span.epoch)
             weights = devices.gathered(start.weights)
             if not settings.baseline.warm_start:  # Or the weights would lose their meaning.
-                weights = weights.adapted(self.data.replay.statistics())
+                weights = weights.adapted(self.data.statistics)
             start = start._replace(weights=weights.fitted(buffer))
         rate = trainer.later_rate if span.epoch.round > settings.model_free_epochs else 1.0
         ramp = Ramp(span.first, span.last, rate, rate * trainer.final_rate)

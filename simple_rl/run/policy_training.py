@@ -60,7 +60,7 @@ class TrainPolicy(LearnerMode):
             trained = any(
                 span.local_steps.get(x.name) for x in (Clone, TrainOnReal, TrainWithModel)
             )
-            policy = devices.gathered(agent.policy).adapted(self.data.replay.statistics(), trained)
+            policy = devices.gathered(agent.policy).adapted(self.data.statistics, trained)
             adapted = self.settings.learner.adapted
             agent = (
                 adapted(agent, policy, self.data.buffer)

@@ -32,7 +32,7 @@ class TrainRewards(LearnerMode):
         assert start is not None
         if span.now == span.first:
             seen = np.asarray(buffer.table.rewards)[buffer.steps.all()]
-            weights = devices.gathered(start.weights).adapted(self.data.replay.statistics(), seen)
+            weights = devices.gathered(start.weights).adapted(self.data.statistics, seen)
             start = start._replace(weights=weights)
         ramp = Ramp(span.first, span.last, 1.0, FINAL_RATE)
         for rewards, step, reports in self._loop.advance(start, buffer, span.now, span.last, ramp):

@@ -80,9 +80,15 @@ def _put(tree: Tree, shardings: Any) -> Tree:
             x if _is_placed(x) else jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
         )
 
+    (leaves, structure), wanted = jax.tree.flatten(tree), jax.tree.leaves(shardings)
+    # Even where it has nothing to move, `device_put` takes as long as a small update.
+    astray = [n for n, x in enumerate(leaves) if getattr(x, "sharding", None) != wanted[n]]
+    arrays, places = ([each[n] for n in astray] for each in (leaves, wanted))
     if jax.process_count() > 1:
-        tree = jax.tree.map(local_parts, tree, shardings)
-    placed: Tree = jax.device_put(tree, shardings)
+        arrays = list(map(local_parts, arrays, places))
+    for n, x in zip(astray, jax.device_put(arrays, places), strict=True):
+        leaves[n] = x
+    placed: Tree = jax.tree.unflatten(structure, leaves)
     return placed
 
 

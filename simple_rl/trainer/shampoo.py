@@ -21,7 +21,7 @@ MOST_INPUTS = 512
 
 
 class ShampooState(NamedTuple):
-    count: Int[Array, ""]
+    step: Int[Array, ""]
     momentum: Any
     statistics: Any
     roots: Any
@@ -33,7 +33,9 @@ def shampoo(learning_rate: ArrayLike, weight_decay: float = 0.0) -> optax.Gradie
         lambda weights: jax.tree.map(_is_preconditioned, weights),
     )
     return optax.chain(
-        directions, optax.add_decayed_weights(weight_decay), optax.scale(-learning_rate)
+        directions,
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_learning_rate(learning_rate),
     )
 
 
@@ -51,7 +53,7 @@ def _start(weights: Any) -> ShampooState:
 
 
 def _update(gradients: Any, state: ShampooState, weights: Any = None) -> tuple[Any, ShampooState]:
-    count = state.count
+    count = state.step
     momentum = optax.incremental_update(gradients, state.momentum, 1 - MOMENTUM)
 
     def refreshed() -> tuple[Any, Any]:

@@ -30,7 +30,7 @@ class ShampooState(NamedTuple):
 def shampoo(learning_rate: ArrayLike, weight_decay: float = 0.0) -> optax.GradientTransformation:
     directions = optax.partition(
         {True: optax.GradientTransformation(_start, _update), False: optax.scale_by_adam()},
-        lambda weights: jax.tree.map(_is_preconditioned, weights),
+        lambda weights: jax.tree.map_with_path(_is_preconditioned, weights),
     )
     return optax.chain(
         directions,
@@ -39,9 +39,11 @@ def shampoo(learning_rate: ArrayLike, weight_decay: float = 0.0) -> optax.Gradie
     )
 
 
-def _is_preconditioned(weight: Array) -> bool:
-    """With few outputs, a gradient says too little about the inputs' covariance."""
-    if weight.ndim not in (2, 3):
+def _is_preconditioned(path: jax.tree_util.KeyPath[Any], weight: Array) -> bool:
+    """With few outputs, a gradient says too little about the inputs' covariance. An ensemble's
+    biases look like a matrix, but its rows must not be mixed.
+    """
+    if weight.ndim not in (2, 3) or jax.tree_util.keystr(path).endswith("bias"):
         return False
     inputs, outputs = weight.shape[-2:]
     return outputs >= 16 and 0 < inputs <= min(4 * outputs, MOST_INPUTS)

@@ -22,7 +22,8 @@ settings = ["Env.id='{PROBES}:Slope'", "Eval.max_steps=10", "SimPLe.real_steps_p
 once = ["SimPLe.n_epochs=1", "world_model/Trainer.first_steps=1", "Dreams.iterations=1"]
 splits = set()
 def constrain(x, sharding, original=jax.lax.with_sharding_constraint):
-    splits.add((x.shape[0], sharding.shard_shape(x.shape)[0]))
+    if isinstance(x, jax.Array):
+        splits.add((x.shape[0], sharding.shard_shape(x.shape)[0]))
     return original(x, sharding)
 with mock.patch("jax.lax.with_sharding_constraint", constrain):
     train_tiny(own, *settings, *once)

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 
+from simple_rl.nets.layers import Linear
 from simple_rl.trainer.shampoo import _inverse_root, shampoo
 
 
@@ -23,6 +24,16 @@ def test_each_members_first_step_is_its_orthogonalised_gradient():
 def test_biases_heads_and_kernels_get_adam(shape):
     gradient = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     np.testing.assert_allclose(first_step(gradient), -np.sign(gradient), atol=1e-3)
+
+
+def test_no_member_of_an_ensemble_moves_by_the_gradient_of_another():
+    generator = np.random.default_rng(0)
+    ours, theirs = (Linear.create(generator, 8, 32, members=(2,)) for _ in range(2))
+    ours = Linear(ours.weight, generator.normal(size=(2, 32)))
+    mixed = jax.tree.map(lambda x, y: np.stack([x[0], y[1] + 1]), ours, theirs)
+    optimizer = shampoo(1.0)
+    one, other = (optimizer.update(x, optimizer.init(x), x)[0] for x in (ours, mixed))
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x[0], y[0], atol=1e-5), one, other)
 
 
 def test_a_gradient_of_zero_moves_nothing():

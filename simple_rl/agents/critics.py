@@ -71,5 +71,8 @@ class Critics(eqx.Module):
 
 
 def blended(pair: Pair, pessimism: ArrayLike) -> Float[Array, " batch"]:
-    """Their mean at a pessimism of 0, and the lesser at 1."""
-    return pair.mean(0) - pessimism * jnp.abs(pair[0] - pair[1]) / 2
+    """Their mean at a pessimism of 0, and the lesser at 1. But pessimism takes no value below 0,
+    that of an ending: its bias adds up over the horizon, and would make a crash look best.
+    """
+    mean, margin = pair.mean(0), pessimism * jnp.abs(pair[0] - pair[1]) / 2
+    return jnp.where(mean > 0, jnp.maximum(mean - margin, 0), mean)

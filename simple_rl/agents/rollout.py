@@ -43,18 +43,20 @@ def rollout(
     chance: Any,
     restart: Callable[[Any], ClosedLoop] | None = None,
     unroll: bool = False,
+    gate: Callable[[Array], Array] | None = None,
 ) -> tuple[ClosedLoop, Transitions]:
     """It can be differentiated. What terminates goes on regardless, unless there is a `restart`.
 
     The policy's `noise` and the simulator's `chance`, which is usually its keys, begin with the
-    time axis, and so set the horizon.
+    time axis, and so set the horizon. A `gate` stands between an action and all that follows it.
     """
 
     def advance(now: ClosedLoop, each: tuple[Noise, Any]) -> tuple[ClosedLoop, Transitions]:
         noise, chance = each
         carry, decision = policy.act(now.carry, now.state.observation, noise)
-        state, prediction = step(now.state, decision.action, chance)
-        then = ClosedLoop(state, carry)
+        action = gate(decision.action) if gate else decision.action
+        state, prediction = step(now.state, action, chance)
+        then = ClosedLoop(state, policy.overridden(carry, action) if gate else carry)
         if restart:
             then = where(prediction.terminated, restart(chance), then)
         return then, Transitions(decision, prediction)

@@ -218,7 +218,7 @@ class SAC(Algorithm):
         rows_key, act_key, dream_key, going_key, *noise_keys = jax.random.split(key, 6)
         real, world, frames = experience.real, experience.world, values.policy.frames
         count = self.dreams if world else 0
-        rows = real.steps.draw(rows_key, 2 * self.dreams)
+        rows = real.steps.draw(rows_key, max(self.batch_size // 2, 2 * self.dreams))
         decision = values.act(real.table.history(rows[count:], frames), act_key)
         entropies, (_, plain) = decision.details.entropies, values.of(decision)
         report = {"value": plain.mean() / values.scales.reward}
@@ -299,9 +299,9 @@ def _explores(real: Buffer) -> Bool[Array, ""]:
 
 
 def _exploration_weight(real: Buffer) -> Float[Array, ""]:
-    """From 1, it decays as rewards come that say something."""
+    """From 1, it decays as rewards come that say something. It is 0 while they lead the way."""
     half_life = jnp.where(real.has_endings, HALF_LIFE_WITH_ENDINGS, EXPLORATION_HALF_LIFE)
-    return _explores(real) * 0.5 ** (real.informative_steps / half_life)
+    return _explores(real) * (1 - real.guidance) * 0.5 ** (real.informative_steps / half_life)
 
 
 def _rescaled(memory: SACState, scale: Float[Array, ""], real: Buffer) -> SACState:

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -123,14 +123,12 @@ class SoftValues:
                 return _gated(x, trust.differentiable)
             return jax.lax.stop_gradient(x)
 
-        def step(dream: Any, action: Array, key: PRNGKeyArray) -> Any:
-            return world.step(dream, gated(action), key)
-
         history = devices.spread(starts.history.latest(policy.frames))
         start = ClosedLoop(world.at(starts.rows, starts.history), policy.begin(history))
         during, after = (jax.tree.map(operator.itemgetter(at), noise) for at in (slice(-1), -1))
         keys = jax.random.split(key, horizon)
-        end, steps = rollout(policy, step, start, during, keys, unroll=horizon <= MOST_UNROLLED)
+        unroll = horizon <= MOST_UNROLLED
+        end, steps = rollout(policy, world.step, start, during, keys, unroll=unroll, gate=gated)
         last = policy.act(end.carry, end.state.observation, after)[1]
         decisions = jax.tree.map(lambda xs, x: jnp.concatenate([*xs, x]), steps.decisions, last)
         taken, values = (x.reshape(horizon + 1, -1) for x in self.of(decisions))

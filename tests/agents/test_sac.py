@@ -10,7 +10,7 @@ from scipy import integrate, stats
 
 from simple_rl.agents import sac
 from simple_rl.agents.algorithm import Agent, Experience
-from simple_rl.agents.critics import Critics
+from simple_rl.agents.critics import Critics, blended
 from simple_rl.agents.sac import SAC, averaged
 from simple_rl.agents.scales import Scales
 from simple_rl.agents.soft_values import SoftValues, Starts, _is_differentiable
@@ -39,8 +39,8 @@ def history(states):
     return History(jnp.float32(states).reshape(-1, 1, 1), jnp.zeros((len(states), 0, 3)))
 
 
-def actor(codecs=MIXED):
-    return SquashedPolicy(16, 1).create(codecs.layouts, np.random.default_rng(0))
+def actor(codecs=MIXED, frames=1):
+    return SquashedPolicy(16, 1, frames).create(codecs.layouts, np.random.default_rng(0))
 
 
 def test_the_entropies_are_those_of_the_distribution():
@@ -196,6 +196,11 @@ def test_the_discount_fits_the_episodes(time_limit, terminated, discount):
     )
 
 
+def test_pessimism_lowers_a_value_but_never_makes_an_ending_look_better():
+    pairs = np.float32([[9, 11], [14, 6], [-3, 4], [-9, -11]]).T
+    assert blended(pairs, 0.5).tolist() == [9.5, 8, 0, -10]
+
+
 def test_the_horizon_grows_where_episodes_end():
     replay = Replay(MIXED, 200, HeldOut(), time_limit=9000)
     arrays = {"observations": np.zeros(3, int), "rewards": np.ones(2)}
@@ -326,14 +331,15 @@ def test_a_model_with_no_derivative_leaves_the_gradient_to_the_critics(rounds):
             return state.then(action, seen), step
 
     class Linear:
-        """`Q(s, a) = s + 3 a`. The model says `-a^2 + a` of the action, with a slope of 1 at 0."""
+        """`Q = s + 3 a + 5 (the last action)`. By the model the slope at 0 is 1, and 5 more."""
 
         def of(self, decision):
             value = decision.details.history.observation[:, 0] + 3 * decision.action[:, 0]
+            value += 5 * decision.details.history.actions.sum((1, 2))
             return [jnp.stack([value, value])] * 2
 
     policy, rows = (
-        eqx.tree_at(lambda x: x.head.weight, actor(LINE), jnp.zeros((16, 2))),
+        eqx.tree_at(lambda x: x.head.weight, actor(LINE, frames=2), jnp.zeros((16, 2))),
         jnp.arange(8),
     )
     world = Simulator(Moving(), jax.device_put(on_a_line().buffer()), layout=policy.layouts[0])
@@ -343,7 +349,7 @@ def test_a_model_with_no_derivative_leaves_the_gradient_to_the_critics(rounds):
     def slope(tried):
         is_smooth = _is_differentiable(world, rows, tried, -tried, key_at(0))
         trust = Trust(jnp.ones(()), jnp.ones(2), jnp.ones(()), is_smooth)
-        starts, noise = Starts(world.buffer.table.history(rows, 1), rows), jnp.zeros((2, 8, 1))
+        starts, noise = Starts(world.buffer.table.history(rows, 2), rows), jnp.zeros((2, 8, 1))
 
         def value(first):
             moved = Noise.none(policy.layout, 2, 8)._replace(normal=noise.at[0].set(first))
@@ -355,7 +361,7 @@ def test_a_model_with_no_derivative_leaves_the_gradient_to_the_critics(rounds):
 
         return jax.grad(value)(0.0) / jax.grad(action)(0.0)
 
-    assert slope(jnp.linspace(0.1, 0.9, 8)[:, None]) == pytest.approx(3 if rounds else 1)
+    assert slope(jnp.linspace(0.1, 0.9, 8)[:, None]) == pytest.approx(3 if rounds else 6)
 
 
 def test_new_units_of_observations_and_rewards_change_no_action_and_no_value():
@@ -379,11 +385,12 @@ def test_new_units_of_observations_and_rewards_change_no_action_and_no_value():
     ("rewards", "terminated", "halvings"),
     [
         (np.full(5000, -1), False, 0),
-        (np.random.default_rng(0).normal(0, 1e-5, 5000), False, 5 / 6),
+        (np.tile([1e-5, -1e-5], 2500), False, 5 / 6),
+        (np.linspace(0, 1, 5000), False, np.inf),
         (np.full(5000, -1), True, 5),
         (np.arange(5000) % 50 == 0, True, 1),
     ],
-    ids=["one reward", "noise", "a cost of time", "sparse"],
+    ids=["one reward", "dense and stalled", "dense and rising", "a cost of time", "sparse"],
 )
 def test_exploration_fades_as_rewards_come(rewards, terminated, halvings):
     recorded = episode(np.zeros((5001, 1)), np.zeros((5000, 1)), rewards, terminated)

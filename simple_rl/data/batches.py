@@ -214,6 +214,7 @@ class Buffer(NamedTuple):
     has_signal: Bool[Array, ""]  # Whether rewards have varied, or an ending has cut some short.
     rewarded_steps: Int[Array, ""]  # The training steps whose reward is not 0.
     informative_steps: Int[Array, ""]  # See `reward_signal`.
+    guidance: Float[Array, ""]  # Likewise.
     has_endings: Bool[Array, ""]  # Whether an episode has terminated.
     episode_length: Float[Array, ""]  # The time limit, or a guess at what one would be.
     reward_spread: Float[Array, ""]  # How much a step's reward can be expected to vary.

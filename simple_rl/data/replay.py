@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from simple_rl.core.machine import check_memory
 from simple_rl.data.batches import Buffer, ConstraintPenalty, Sampler, Table
 from simple_rl.data.episodes import BASELINE, INTERVENED, LATE, EpisodeBatch
-from simple_rl.data.reward_signal import informative_steps
+from simple_rl.data.reward_signal import guidance, informative_steps
 from simple_rl.data.split import HELD_OUT, HeldOut
 from simple_rl.data.statistics import Statistics, Summary
 from simple_rl.spaces.codec import Codecs
@@ -148,6 +148,7 @@ class Replay:
             has_signal=(rewards != rewards[:1]).any() | (rewards.any() & has_endings),
             rewarded_steps=np.int32(np.count_nonzero(trained_on)),  # type: ignore[arg-type]
             informative_steps=np.int32(informative_steps(rewards, controls, has_endings)),  # type: ignore[arg-type]
+            guidance=_floats(guidance(rewards, controls, has_endings)),
             has_endings=has_endings,
             episode_length=_floats(length),
             reward_spread=spread,

@@ -5,6 +5,7 @@ from jaxtyping import Float
 
 RARE_REWARD_STEPS = 10  # A sparse reward says as much as so many steps of a dense one.
 FIRST_STEPS = 250  # Enough to spare most tasks a fit to all their steps.
+PATIENCE, CLEAR_RISE = 4000, 0.5  # In steps, and in standard deviations of the reward.
 UNEXPLAINED = 1e-3  # The share of a control cost's variance that may be noise.
 
 Rewards = Float[np.ndarray, " steps"]
@@ -17,7 +18,21 @@ def informative_steps(rewards: Rewards, actions: Controls, has_endings: bool) ->
         _says_nothing(rewards[:n], actions[:n]) for n in (FIRST_STEPS, None)
     ):
         return 0
-    return min(len(rewards), RARE_REWARD_STEPS * int(np.count_nonzero(rewards)))
+    usual = 0 if has_endings else np.median(rewards)  # Where episodes end, any reward adds up.
+    return min(len(rewards), RARE_REWARD_STEPS * int(np.count_nonzero(rewards != usual)))
+
+
+def guidance(rewards: Rewards, actions: Controls, has_endings: bool) -> float:
+    """How far the reward can be left to lead, from 0 to 1. It must have been dense from the start,
+    and unless the run is young, its last third must be above its first.
+    """
+    first, third = slice(FIRST_STEPS), len(rewards) // 3
+    dense = informative_steps(rewards[first], actions[first], has_endings)
+    density = dense / max(len(rewards[first]), 1)
+    if len(rewards) <= PATIENCE:
+        return density
+    rise = rewards[-third:].mean() - rewards[:third].mean()
+    return density * float(np.clip(rise / (CLEAR_RISE * rewards.std() or 1), 0, 1))
 
 
 def _says_nothing(rewards: Rewards, actions: Controls) -> bool:

@@ -26,7 +26,7 @@ from simple_rl.run import budget, hidden_state
 from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
 from simple_rl.run.evaluator import Evaluate
-from simple_rl.run.exploration import Snapshot, for_collection
+from simple_rl.run.exploration import Snapshot, collection
 from simple_rl.run.learner_process import WATCH_SECONDS, Cancelled, LearnerProcess, RemoteLearning
 from simple_rl.run.mode import CollectorMode, Epoch, Span, Work
 from simple_rl.run.resumable import run_mode
@@ -110,7 +110,7 @@ class _Schedule:
                         raise Cancelled
 
         for epoch in epochs:
-            step_through(Collect(run, for_collection(run, self.snapshot, epoch.number)), epoch)
+            step_through(collection(run, self.snapshot, epoch.number), epoch)
             self.collected = epoch.number + 1
         snapshot = self.final or self.snapshot
         evaluate, epoch = Evaluate(run, snapshot, self.last), Epoch(self.last, 0, 0)

@@ -33,9 +33,10 @@ class Collect(CollectorMode):
 
     name = "collect"
 
-    def __init__(self, run: Run, behavior: Behavior) -> None:
+    def __init__(self, run: Run, behavior: Behavior, resets: bool = False) -> None:
+        """If it `resets`, it does not take up an episode that has filled the last epoch."""
         self.run, self.settings = run, run.settings
-        self._behavior, self._store = behavior, run.files.episodes
+        self._behavior, self._resets, self._store = behavior, resets, run.files.episodes
 
     def steps(self, epoch: Epoch) -> int:
         """A kill may have left more in the store than a changed setting now asks for."""
@@ -168,6 +169,8 @@ class Collect(CollectorMode):
         """The episode that the last epoch left unfinished, with the env standing at its end."""
         last = unfinished(self.run, id.epoch - 1, id.stream) if id.number == 0 else None
         if last is None or (env.stands_at != last and not self.settings.env.repeatable):
+            return None
+        if self._resets and last.number == 0:
             return None
         if env.stands_at != last and (found := repeat(self.run, env, last)):
             self._explain(found, env, last)

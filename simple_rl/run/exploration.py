@@ -1,11 +1,13 @@
 """What the learner hands to the collector, and the behaviour policies that are made of it."""
 
+import math
 from typing import NamedTuple
 
 from simple_rl.agents.algorithm import Agent
 from simple_rl.envs.stepping import Behavior, random_behavior
 from simple_rl.policies import acting
 from simple_rl.policies.distributions import Sampling
+from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
 from simple_rl.run.dataset import Summary
 from simple_rl.run.supervisor import Supervisor
@@ -28,7 +30,20 @@ class Snapshot(NamedTuple):
         return cls(agent, data, learned, counters.cleared)
 
 
-def for_collection(run: Run, snapshot: Snapshot, epoch: int) -> Behavior:
+def collection(run: Run, snapshot: Snapshot, epoch: int) -> Collect:
+    """At first a simulator is reset often. A fall that cannot be undone would otherwise fill the
+    data, and the policy would learn to do well where it lies, and then to fall.
+    """
+    settings, data = run.settings, snapshot.data
+    is_early = data.steps < settings.reset_steps and data.informative_steps >= data.steps
+    is_long = (
+        run.time_limit or math.inf
+    ) > 2 * settings.real_steps_per_epoch / settings.real_streams
+    is_free = settings.env.repeatable and not settings.baseline.controller
+    return Collect(run, _collecting(run, snapshot, epoch), is_early and is_long and is_free)
+
+
+def _collecting(run: Run, snapshot: Snapshot, epoch: int) -> Behavior:
     settings, layouts, data = run.settings, run.codecs.layouts, snapshot.data
     if settings.baseline.controller:
         standing = run.trials.standing(epoch)

@@ -14,7 +14,7 @@ from simple_rl.run.collector import Collect
 from simple_rl.run.context import Run
 from simple_rl.run.dataset import Dataset, Summary
 from simple_rl.run.evaluator import Evaluate
-from simple_rl.run.exploration import Snapshot, for_collection
+from simple_rl.run.exploration import Snapshot, collection
 from simple_rl.run.mode import LearnerMode
 from simple_rl.run.model_training import TrainModel
 from simple_rl.run.policy_training import Clone, TrainOnReal, TrainWithModel
@@ -54,8 +54,7 @@ def train(run: Run, state: State, learning: Learning, callback: Callback | None 
         for number in range(counters.epoch, run.settings.n_epochs):
             for mode in learning.before:
                 state = run_mode(run, mode, state)
-            behavior = for_collection(run, Snapshot.of(run, state.agent, data), number)
-            run_mode(run, Collect(run, behavior), state)
+            run_mode(run, collection(run, Snapshot.of(run, state.agent, data), number), state)
             hidden_state.check(run)
 
             data = learning.read(last_epoch=number)

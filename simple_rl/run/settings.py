@@ -1,4 +1,4 @@
-"""The loop's settings, and their making from gin. `configs/base.gin` explains each."""
+"""The loop's settings, and their making from gin. `docs/config.md` explains each."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -106,6 +106,7 @@ class SimPLe:
     steps: Size | None = None  # The budget of real steps, which then decides `n_epochs`.
     taper: Size | None = None  # Past so many real steps, each new one gets fewer updates.
     continue_episodes: bool = False
+    reset_steps: Count = 0  # For so many, under a dense reward, long episodes are cut.
     hidden_state: bool | None = False  # None: measured on the first steps.
     real_streams: Depth = 1
     real_workers: Depth | None = None

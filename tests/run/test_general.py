@@ -35,7 +35,7 @@ def train(run, *bindings, **options):
 
 def watched(run, *bindings, seeded=True, **options):
     """The status, and the number of the env's steps between each two of its resets."""
-    calls = []
+    calls, bindings = [], ("SimPLe.reset_steps=4000", *bindings)  # A constant reward cuts nothing.
     options["env"] = lambda **_: probes.Stopwatch(calls, seeded)
     status = train(run, "SimPLe.model=None", "Eval.episodes=0", *bindings, **options)
     return status, [len(x) for x in "".join(name[0] for name, _ in calls).split("r")[1:]]
@@ -129,6 +129,31 @@ def test_an_episode_goes_on_across_epochs(tmp_path):
         None,
     ]
     assert episodes(tmp_path)[1].arrays["observations"][:, 0].tolist() == list(range(51))
+
+
+@pytest.mark.parametrize(
+    ("binding", "lengths"),
+    [
+        ("SimPLe.reset_steps=60", [20, 20, 50, 30]),
+        ("Env.repeatable=False", [50, 50, 20]),
+        ("Env.kwargs={'max_episode_steps': 40}", [40, 40, 40]),
+    ],
+)
+def test_under_a_dense_reward_a_simulators_first_episodes_are_cut(tmp_path, binding, lengths):
+    settings = "SimPLe.model=None", "Eval.episodes=0", "SimPLe.reset_steps=4000", binding
+    train(tmp_path / "whole", *settings, steps=120)
+    assert [each.steps for each in episodes(tmp_path / "whole")] == lengths
+    if "reset_steps" in binding:
+        train(tmp_path / "cut", *settings, steps=40)
+        assert train(tmp_path / "cut", *settings, steps=120)["repeated_steps"] == 0
+        assert not differences(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_dreams_are_set_beside_real_episodes_that_span_several_epochs(tmp_path):
+    train(tmp_path, "Env.kwargs={'max_episode_steps': 80}", "Eval.episodes=0", steps=160)
+    dreamed = [row["epoch"] for row in rows(tmp_path, "policy") if "dreamed_return" in row]
+    ended = [row["epoch"] for row in rows(tmp_path, "collect") if "return" in row]
+    assert (dreamed, ended) == ([2, 6], [3, 7])
 
 
 def test_the_steps_that_lead_back_to_an_unfinished_episode_are_counted(tmp_path):

@@ -49,7 +49,8 @@ def log_option(required: bool = False) -> Callable[[Command], Command]:
 def program() -> None:
     """Model-based reinforcement learning that survives preemption.
 
-    Exit codes: 0 finished, 1 failed, 2 wrong usage or config, 75 stopped by a signal and saved.
+    Exit codes: 0 finished, 1 failed, 2 wrong usage or config, 75 stopped by a signal and saved,
+    78 failed on one of several hosts.
     """
 
 

@@ -45,7 +45,7 @@ def test_on_windows_a_policy_is_exported_and_an_env_is_refused_by_name(run, tmp_
 def test_on_windows_a_log_is_trained_on(tmp_path):
     lines = (f"{n},{n // 7 % 3},{(n - 1) // 7 % 3 + n % 2 / 9}\n" for n in range(600))
     (tmp_path / "log.csv").write_text("".join(["t,u,y\n", *lines]))
-    settings = "Log.observations=['y']", "Log.actions=['u']", "world_model/Trainer.first_steps=2"
+    settings = "Log.measured=['y']", "Log.actions=['u']", "world_model/Trainer.first_steps=2"
     arguments = "--log", tmp_path / "log.csv", "--output-dir", tmp_path / "run"
     result = on_windows("train", *arguments, *(f"--set={line}" for line in settings))
     assert (result.returncode, "finished" in result.stdout) == (0, True), result.stderr

@@ -124,9 +124,9 @@ class TrainWithModel(TrainPolicy):
             return row
         count = WHOLE_EPISODES_OF_FRAMES if settings.images else WHOLE_EPISODES
         length = np.int32(min(data.time_limit or data.replay.longest_episode, LONGEST_DREAM))
-        # Where an episode spans several epochs, it is dreamed only once in so many.
+        # Where an episode spans several epochs, it is dreamed only before the one that ends it.
         new_steps = span.epoch.new_steps * settings.continue_episodes
-        if new_steps and span.epoch.round % max(int(length) // new_steps, 1):
+        if new_steps and (span.epoch.number + 2) % max(int(length) // new_steps, 1):
             return row
         seed = np.uint32(seeds.derive(settings.seed, "dreamed return", span.epoch.number))
         dream = compiled("dreamed_return", dreamed_return, settings.collection_sampling, count)

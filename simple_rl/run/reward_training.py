@@ -13,6 +13,7 @@ from simple_rl.trainer.loop import Loop
 from simple_rl.trainer.slices import Ramp
 
 FINAL_RATE = 0.1
+FIRST_STEPS = 1000  # Where the world model begins with none, because it comes from another run.
 
 
 class TrainRewards(LearnerMode):
@@ -25,7 +26,11 @@ class TrainRewards(LearnerMode):
         return reward_loop(self.settings)
 
     def steps(self, epoch: Epoch) -> int:
-        return TrainModel(self.data).steps(epoch) if self.settings.reward_classes else 0
+        settings = self.settings
+        if not (settings.reward_classes and settings.dreams_in(epoch.round)):
+            return 0
+        is_first = epoch.round == settings.model_free_epochs
+        return TrainModel(self.data).steps(epoch) or FIRST_STEPS * is_first
 
     def work(self, state: State, span: Span) -> Work:
         start, buffer = state.rewards, self.data.buffer

@@ -14,7 +14,7 @@ from simple_rl.agents.reward_classifier import RewardClassifier
 from simple_rl.core import seeds
 from simple_rl.core.errors import UsageError
 from simple_rl.data.batches import Batch, WindowSampler
-from simple_rl.models.model import HasTrunk, WorldModel
+from simple_rl.models.model import HasTrunk, StackedEnsemble, WorldModel
 from simple_rl.policies.incremental import IncrementalPolicy
 from simple_rl.policies.policy import Policy
 from simple_rl.run.settings import SimPLe, stored_codecs
@@ -28,7 +28,7 @@ from simple_rl.trainer.compiling import compiled
 from simple_rl.trainer.early_stopping import Best
 from simple_rl.trainer.loop import Loop, TrainState
 from simple_rl.trainer.static import pinned
-from simple_rl.trainer.tasks import EvalTask, Task, Terms
+from simple_rl.trainer.tasks import EvalTask, Optimizer, Task, Terms
 from simple_rl.trainer.warm_start import take_weights
 
 log = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ def _start(
 
 
 def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
-    """Starts the world model from that of an earlier run, which may be smaller."""
+    """Starts the world model from an earlier run's, which may be smaller or have more members."""
     directory = RunDirectory.existing(run)
     theirs = stored_codecs(directory)
     if not (facts := Manifest.read(directory).log) or facts["with_env"]:
@@ -140,8 +140,12 @@ def with_earlier_model(state: State, run: str, codecs: Codecs) -> State:
     saved = Checkpoints(directory.checkpoints).newest()
     assert state.model is not None
     stored = trees.under(MODEL_WEIGHTS, saved.arrays if saved else {})
-    weights, taken = take_weights(state.model.weights, stored)
-    if not taken.whole and not taken.partly:
+    if isinstance(model := state.model.weights, StackedEnsemble):
+        stacked = (name for name in stored if name.split("/")[0] in model.STACKED)
+        stored |= {name: stored[name][: model.settings.members] for name in stacked}
+    weights, taken = take_weights(model, stored)
+    learned = trees.to_arrays(Task.of(Optimizer()).partition(model)[0]).keys()
+    if len(learned & {*taken.whole, *taken.partly}) <= len(learned & {*taken.unused}):
         raise UsageError(f"{run} holds no world model that fits this one")
     log.info(
         "world model from %s: %d arrays whole, %d in part, %d fresh, %d unused",

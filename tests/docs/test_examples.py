@@ -55,10 +55,10 @@ def commands(text):
 
 
 def shrunken(config, folders):
-    for key, most in MOST.items():
+    for key in ["Cloning.steps", "SimPLe.steps"] if config.value("SimPLe.steps") else MOST:
         if binding := config.bindings.get(key):
             config.bindings[key] = binding._replace(
-                value=binding.value and min(binding.value, most)
+                value=binding.value and min(binding.value, MOST[key])
             )
     for key, binding in parsing.read([], [SMALL]).bindings.items():
         config.bindings[key] = binding._replace(ours=True)  # So it may go unused.

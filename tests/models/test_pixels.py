@@ -45,7 +45,7 @@ def dreams_of_the_coin(settings, steps):
     "settings", [Video(**SMALL, dropout=0), Branching(4, 16, 1, history=1)], ids=type
 )
 def test_a_stochastic_model_dreams_both_sides_of_a_coin_at_their_rates(settings):
-    left, right, rewards = dreams_of_the_coin(settings, 600)
+    left, right, rewards = dreams_of_the_coin(settings, 800)
     assert (left | right).mean() > 0.95
     assert left.mean() == pytest.approx(0.3, abs=0.08)
     assert rewards[left].mean() > 0.8 > 0.2 > rewards[right].mean()

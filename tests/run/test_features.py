@@ -156,6 +156,24 @@ def test_an_earlier_runs_model_is_the_starting_model(finished_run, tmp_path):
     assert same(weights(tmp_path, "model/weights/"), weights(finished_run, "model/weights/"))
 
 
+def test_an_earlier_ensemble_gives_as_many_members_as_fit_and_a_wider_one_is_refused(
+    finished_run, tmp_path
+):
+    bindings = f"SimPLe.initial_model='{finished_run}'", "world_model/Trainer.first_steps=0"
+    train_tiny(tmp_path / "one", *bindings, "SimPLe.n_epochs=1", "Ensemble.members=1")
+    ours, theirs = (weights(x, "model/weights/dynamics/") for x in (tmp_path / "one", finished_run))
+    assert ours
+    assert same(ours, {name: x[:1] for name, x in theirs.items()})
+    with pytest.raises(simple_rl.UsageError, match="no world model that fits"):
+        train_tiny(tmp_path / "narrow", *bindings, "Ensemble.width=4")
+
+
+def test_the_reward_classifier_is_trained_even_beside_an_earlier_runs_model(finished_run, tmp_path):
+    bindings = f"SimPLe.initial_model='{finished_run}'", "world_model/Trainer.first_steps=0"
+    train_tiny(tmp_path, *bindings, "SimPLe.n_epochs=1", "SimPLe.reward_classes=@RewardClasses()")
+    assert dreamed_rewards(tmp_path) == {1.0}
+
+
 def test_cloning_comes_first_and_imitates(tmp_path):
     observations = np.random.default_rng(0).normal(size=(300, 4))
     log = {name: np.ones(300) for name in ("rewards", "terminations", "truncations")}

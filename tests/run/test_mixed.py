@@ -42,7 +42,7 @@ def test_a_task_that_needs_both_parts_is_learned(run):
 def test_dreams_have_every_part(run, tmp_path):
     real = probes.SmoothCourier()
     real.reset()
-    real.parcel, real.hand = 3, 1
+    real.parcel, real.hand = 3, 2  # Away from the ring's seam, where a mean says little.
     start, moves = real.observe(), np.float32([[0.4], [0.4], [0.4], [0]])
     *_, (last, *_) = map(real.step, moves)
     past = {name: np.array([part]) for name, part in start.items()}

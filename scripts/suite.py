@@ -24,7 +24,7 @@ CONTROL = (
 )
 QUICK = ("walker-walk", "finger-spin", "HalfCheetah", "Walker2d")
 PEERS = ("DHMBPO", "BRO")
-SEEDS = 4, 5, 6  # The earlier ones have informed the preset.
+SEEDS = 8, 9, 10  # The earlier ones have informed the preset.
 
 
 class Task(NamedTuple):

@@ -32,7 +32,7 @@ from simple_rl.agents.scales import STEPS_FOR_CLASSES, TYPICAL_REWARD, Scales
 from simple_rl.agents.soft_values import CriticBatch, Expansion, SoftValues, Starts
 from simple_rl.agents.trust import Trust
 from simple_rl.config.binding import part
-from simple_rl.config.types import Depth, Positive, Share, Size, Weight, Width
+from simple_rl.config.types import Count, Depth, Positive, Share, Size, Weight, Width
 from simple_rl.data.batches import Buffer, History
 from simple_rl.models.simulator import Simulator
 from simple_rl.nets.layers import MLP, Linear
@@ -50,6 +50,7 @@ FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 700, 6  # The first real steps get more iterations each.
 # In real steps. Where an episode can end, exploring soon costs more than it finds.
 EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 6000, 1000, 3000
+EXTRA_STEPS_HALF_LIFE = 15_000
 # Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
 EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.2, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.
@@ -91,6 +92,7 @@ class SAC(Algorithm):
     discount: Annotated[float, Interval(ge=0, le=0.9999)] | None = None  # None: see `Scales`.
     target_rate: Share = 0.1  # Of the target critics' moving average, in an iteration.
     steps: Depth | None = None  # Of real rewards in a target. None fits the action space.
+    extra_steps: Count = 0  # So many more at first, as in BBF (Schwarzer et al., 2023).
     entropy: float = -0.7  # Wanted of each continuous dimension. A uniform one has 0.69.
     class_entropy: Share = 0.4  # Wanted of the discrete dimensions, as a share of the most.
     dreams: Size = 32
@@ -194,8 +196,7 @@ class SAC(Algorithm):
         memory = memory._replace(actor_optimizer=actor_optimizer, log_temperatures=log_temperatures)
 
         rows = real.steps.draw(rows_key, CRITIC_UPDATES * self.batch_size)
-        steps = self.steps or (STEPS_FOR_CLASSES if policy.layout.classes else 1)
-        batches = [values.real(real.table, rows, steps, target_key)]
+        batches = [values.real(real.table, rows, *self._steps(policy.layout, real), target_key)]
         if expansion:
             batches.append(expansion.batch)
             memory = memory._replace(
@@ -206,6 +207,14 @@ class SAC(Algorithm):
         policy, actor_offset = averaged(agent.policy, policy, clock.iteration)
         report |= norms | losses | {"discount": values.scales.discount, "entropy": entropies.sum()}
         return Agent(policy, memory._replace(actor_offset=actor_offset)), report
+
+    def _steps(self, layout: Layout, real: Buffer) -> tuple[Int[Array, ""], int]:
+        """The n of n-step targets, now and at most. A long target brings a late reward to features
+        that cannot yet carry it, and a short one tells actions apart.
+        """
+        least = self.steps or (STEPS_FOR_CLASSES if layout.classes else 1)
+        extra = self.extra_steps * 0.5 ** (real.steps.size / EXTRA_STEPS_HALF_LIFE)
+        return least + jnp.round(extra).astype(jnp.int32), least + self.extra_steps
 
     @property
     def _actor_task(self) -> Task:

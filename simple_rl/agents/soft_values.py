@@ -79,13 +79,15 @@ class SoftValues:
         bonus = (decision.details.entropies - self.wanted_entropies) @ self.temperatures
         return taken, mean + bonus
 
-    def real(self, table: Table, rows: Rows, steps: int, key: PRNGKeyArray) -> CriticBatch:
+    def real(
+        self, table: Table, rows: Rows, steps: Int[Array, ""], most: int, key: PRNGKeyArray
+    ) -> CriticBatch:
         """n-step targets: up to `steps` real rewards, and the value of the state after them."""
         scales, taken = self.scales, jnp.minimum(table.remaining[rows], steps)
-        ahead = jnp.arange(steps)
-        path = table.shifted(rows[:, None], ahead) if steps > 1 else rows[:, None]
+        ahead = jnp.arange(most)
+        path = table.shifted(rows[:, None], ahead) if most > 1 else rows[:, None]
         # With an encoder, to look at each step between would cost more than all the rest.
-        if steps > 1 and self.policy.layout.classes and not self.policy.encoder:
+        if most > 1 and self.policy.layout.classes and not self.policy.encoder:
             taken = jnp.minimum(taken, self._on_policy_steps(table, path))
         last = jnp.take_along_axis(path, taken[:, None] - 1, axis=1)[:, 0]
         rewards = jnp.where(ahead < taken[:, None], table.rewards[path], 0)

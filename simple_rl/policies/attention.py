@@ -1,8 +1,8 @@
 """Spatial attention on the object that the actions move, and an egocentric view from there.
 
 The object is found with no reward, by an attentive inverse dynamics model (Choi et al., 2019): it
-lies in the cell from which the last action is best predicted. Features are then pooled in bands
-around that cell, so that what is learned in one corner of the frame holds in the others.
+lies in the cell from which the last action is best predicted. Features can then be pooled in
+bands around that cell, so that what is learned in one corner of the frame holds in the others.
 """
 
 from typing import Self
@@ -55,25 +55,12 @@ class Attention(eqx.Module):
             layout=actions,
         )
 
-    @property
-    def width(self) -> int:
-        """Of the view."""
-        return SIDE**2 * len(self.inverse_model.weight) + sum(self.places.shape)
-
     def weights(self, latest: Grid) -> Cells:
         """That the object is in each cell. From one frame alone: shown the motion too, it would
         point at an empty cell to say that nothing moved.
         """
         logits = LOGIT_SCALE * (self.salience(self.detector(latest))[..., 0] + self.places)
         return jax.nn.softmax(logits, axis=(1, 2))
-
-    def view(self, grid: Grid, weights: Cells) -> Float[Array, "batch width"]:
-        """The grid's features by their place beside the object, and then its own row and column."""
-        sharp = jax.lax.stop_gradient(weights) ** 2  # Sharpened, or the view would blur.
-        rows, columns = (sharp.sum(axis) / sharp.sum((1, 2))[:, None] for axis in (2, 1))
-        down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in (rows, columns))
-        around = jnp.einsum("bxc,bycf->bxyf", across, jnp.einsum("byr,brcf->bycf", down, grid))
-        return jnp.concatenate([jax.lax.collapse(around, 1), rows, columns], axis=-1)
 
     def nll(
         self, grid: Grid, weights: Cells, change: Grid, action: Float[Array, "batch action"]
@@ -99,6 +86,18 @@ class Attention(eqx.Module):
         return MOTION_PRIOR * cross_entropy - jax.nn.logsumexp(
             jnp.log((weights + motion) / 2) + fits, (1, 2)
         )
+
+
+def marginals(weights: Cells) -> tuple[Float[Array, "batch rows"], Float[Array, "batch columns"]]:
+    """Sharpened, or a view from there would blur."""
+    sharp = weights**2 / (weights**2).sum((1, 2), keepdims=True)
+    return sharp.sum(2), sharp.sum(1)
+
+
+def pooled(grid: Grid, weights: Cells) -> Float[Array, "batch across down channels"]:
+    """The grid's features by their place beside the object."""
+    down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in marginals(weights))
+    return jnp.einsum("bxc,bycf->bxyf", across, jnp.einsum("byr,brcf->bycf", down, grid))
 
 
 def _bands(cells: int) -> NDArray[np.float32]:

@@ -20,8 +20,9 @@ from simple_rl.nets import frames, layers
 from simple_rl.nets.convolutions import Convolution, Grid, to_patches
 from simple_rl.nets.frames import Background
 from simple_rl.nets.layers import MLP
+from simple_rl.policies import glimpse
 from simple_rl.policies.actor_critic import ActorCriticSettings, Torso
-from simple_rl.policies.attention import Attention
+from simple_rl.policies.attention import SIDE, Attention, marginals, pooled
 from simple_rl.policies.mlp import MLPTorso
 from simple_rl.policies.values import BucketHead, ValueHead
 from simple_rl.spaces.layouts import Layouts, frame_of, vector_of
@@ -76,6 +77,7 @@ class ConvolutionalTorso(Torso):
     dense: MLP
     side: int = eqx.field(static=True)
     half_precision: bool = eqx.field(static=True)
+    foveated: bool = eqx.field(static=True)  # Whether it also reads a glimpse.
     attention: Attention | None = None
 
     @classmethod
@@ -89,6 +91,7 @@ class ConvolutionalTorso(Torso):
         width: int,
         half_precision: bool = False,
         attentive: bool = False,
+        foveated: bool = False,
     ) -> Self:
         shape = layouts.observation.frame
         assert shape is not None
@@ -98,15 +101,18 @@ class ConvolutionalTorso(Torso):
         for outputs, size, stride in convolutions:
             stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
             rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
-        attention, inputs = None, rows * columns * channels
+        attention, widths, cell = None, [rows * columns * channels, width], _cell_side(side, stack)
         if attentive:
-            pixels = _cell_side(side, stack) ** 2 * shape.channels
             attention = Attention.create(
-                generator, (rows, columns), pixels, channels, layouts.action
+                generator, (rows, columns), cell**2 * shape.channels, channels, layouts.action
             )
-            inputs = attention.width
-        dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
-        return cls(Background.blank(shape), tuple(stack), dense, side, half_precision, attention)
+            widths = [SIDE**2 * channels + rows + columns, width]
+        if foveated := foveated and attentive:  # Its pixels need a second layer to make features.
+            samples = math.prod(len(glimpse.offsets(size, cell)) for size in shape[:2])
+            widths = [widths[0] + samples * count * shape.channels, width, width]
+        dense = MLP.create(generator, widths, layers.normalized_relu)
+        background = Background.blank(shape)
+        return cls(background, tuple(stack), dense, side, half_precision, foveated, attention)
 
     def __call__(self, history: History) -> Float[Array, "batch width"]:
         return self.with_loss(history)[0]
@@ -117,13 +123,18 @@ class ConvolutionalTorso(Torso):
         """Its features, and the loss that trains its attention."""
         stack = frame_of(history.observations)
         grid, nll = self._grid(stack), jnp.zeros(len(stack))
-        seen = jax.lax.collapse(grid, 1)
+        views = [grid]
         if self.attention:
-            side = _cell_side(self.side, self.convolutions)
-            before, latest = (to_patches(self.background(stack[:, n]), side) for n in (-2, -1))
+            cell, frames = _cell_side(self.side, self.convolutions), self.background(stack)
+            before, latest = (to_patches(frames[:, n], cell) for n in (-2, -1))
             weights = self.attention.weights(latest)
-            seen = self.attention.view(grid, weights)
             nll = self.attention.nll(grid, weights, latest - before, history.actions[:, -1])
+            weights = jax.lax.stop_gradient(weights)
+            views = [pooled(grid, weights), *marginals(weights)]
+            if self.foveated:
+                centre = glimpse.centre(jnp.abs(frames[:, -1]).sum(-1), weights, cell)
+                views.append(_as_motion(glimpse.around(frames, *centre, cell), stack.shape[1]))
+        seen = jnp.concatenate([jax.lax.collapse(view, 1) for view in views], axis=-1)
         return self.dense(seen).astype(jnp.float32), nll
 
     def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:

@@ -36,6 +36,7 @@ class SquashedPolicy(PolicySettings):
     epsilon: Weight = 0.2
     convolutions: Convolutions | None = None  # With them, it reads images.
     patch: Depth | None = None
+    foveated: bool = False  # With several frames, it also reads a glimpse of what it moves.
 
     reads_mixed = True
 
@@ -48,7 +49,7 @@ class SquashedPolicy(PolicySettings):
         if self.convolutions is not None:
             sizes = self.frames, self.patch, self.convolutions, self.width
             encoder = ConvolutionalTorso.create(
-                generator, layouts, *sizes, attentive=self.frames > 1
+                generator, layouts, *sizes, attentive=self.frames > 1, foveated=self.foveated
             )
             inputs += self.width
         widths = [inputs, *[self.width] * self.depth]

@@ -136,6 +136,7 @@ def test_trust_is_the_weight_that_least_squares_gives_the_model():
     )
 
 
+@pytest.mark.parametrize("most", [3, 5])
 @pytest.mark.parametrize(
     ("actions", "targets"),
     [
@@ -143,7 +144,7 @@ def test_trust_is_the_weight_that_least_squares_gives_the_model():
         ([0, 0, 1, 0], [12 + 2.5, 8 + 5, 12 + 2.5, 8 + 5]),
     ],
 )
-def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(actions, targets):
+def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(actions, targets, most):
     codecs = Codecs.of(spaces.Discrete(9), spaces.Discrete(2))
     recorded = [
         episode(range(3), [0, 0], rewards=[1, 2], terminated=True),
@@ -159,7 +160,7 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(action
     sure = eqx.tree_at(lambda x: x.head.bias, actor(codecs), jnp.float32([30, 0]))
     values = SoftValues(sure, Ten(), scales, jnp.zeros(2), jnp.zeros(2))
     table = jax.device_put(replay.buffer().table)
-    batch = jax.jit(lambda rows: values.real(table, rows, 3, key_at(0)))(
+    batch = jax.jit(lambda rows: values.real(table, rows, 3, most, key_at(0)))(
         replay.buffer().steps.all()
     )
     assert batch.targets.tolist() == [4, 4, *targets]
@@ -167,6 +168,16 @@ def test_real_targets_stop_at_an_ending_and_bootstrap_at_a_cut_or_a_stray(action
 
 def after(steps, buffer):
     return eqx.tree_at(lambda x: x.steps.size, buffer, jnp.int32(steps))
+
+
+def test_targets_begin_long_and_shorten():
+    codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
+    buffer = replay_of(codecs, [episode([0, 1, 0], [0, 0])]).buffer()
+    found = [
+        SAC(steps=2, extra_steps=8)._steps(codecs.layouts.action, after(size, buffer))
+        for size in np.array([0, 1, 2, 10]) * sac.EXTRA_STEPS_HALF_LIFE
+    ]
+    assert found == [(10, 10), (6, 10), (4, 10), (2, 10)]
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,10 @@ CASES = {
         SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 2),)),
         Codecs.of(ROBOT, spaces.Box(-1, 1, (2,)), Images(9)),
     ),
+    "foveated": lambda: (
+        SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 1),), patch=3, foveated=True),
+        Codecs.of(spaces.Box(0, 255, (12, 10, 3), np.uint8), spaces.Box(0, 1, (2,)), Images()),
+    ),
     "video": lambda: (
         VideoPolicy(frames=2, channels=3, levels=2, width=8),
         Codecs.of(spaces.Box(0, 255, (12, 10), np.uint8), spaces.Box(0, 1, (2,)), Images()),

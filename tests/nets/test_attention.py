@@ -37,23 +37,18 @@ def cell(row, column):
     ],
 )
 def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands, weight):
-    actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
-    module = Attention.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
-    view = np.asarray(module.view(cell(*other)[..., None], cell(*own)))[0]
-    around, rows, columns = np.split(view, [SIDE**2, SIDE**2 + SHAPE[0]])
-    assert len(view) == module.width
+    around = np.asarray(attention.pooled(cell(*other)[..., None], cell(*own)))
+    rows, columns = attention.marginals(cell(*own))
     assert (np.argwhere(around.reshape(SIDE, SIDE).T) - SIDE // 2).tolist() == [list(bands)]
     assert (around.sum(), rows.argmax(), columns.argmax()) == pytest.approx((weight, *own))
 
 
 def test_the_view_is_from_the_likelier_place():
-    actions = Codecs.of(spaces.Discrete(2), spaces.Discrete(2)).layouts.action
-    module = Attention.create(np.random.default_rng(0), SHAPE, 1, 1, actions)
-    view = module.view(cell(0, 0)[..., None], 0.75 * cell(2, 3) + 0.25 * cell(5, 3))[0]
-    assert view[SIDE**2 + np.array([2, 5])].tolist() == pytest.approx([0.9, 0.1])
+    rows, _ = attention.marginals(0.75 * cell(2, 3) + 0.25 * cell(5, 3))
+    assert rows[0, [2, 5]].tolist() == pytest.approx([0.9, 0.1])
 
 
-def test_the_eyes_read_the_changes_and_then_the_latest_frame():
+def test_the_encoder_reads_the_changes_and_then_the_latest_frame():
     layouts = Codecs.of(spaces.Box(0, 1, (8, 8, 1), bool), spaces.Discrete(2), Images()).layouts
     torso = ConvolutionalTorso.create(
         np.random.default_rng(0), layouts, 3, 1, (), 4, attentive=True
@@ -63,7 +58,7 @@ def test_the_eyes_read_the_changes_and_then_the_latest_frame():
     np.testing.assert_allclose(torso._grid(frames)[0, 0, :2], [[-1, 1, 0.5], [0, 0, 0.5]])
 
 
-def test_the_surprise_is_the_cost_of_each_entry_and_none_where_no_action_came_before():
+def test_the_loss_is_the_cost_of_each_entry_and_none_where_no_action_came_before():
     space = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(2), spaces.Discrete(3)])
     actions = Codecs.of(spaces.Discrete(2), space).layouts.action
     module = Attention.create(np.random.default_rng(0), (1, 1), 1, 1, actions)

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
-OFFSETS = np.float32([1, 2, 4, 6, 9, 13, 18, 26]) / 4  # Of the samples on each side, in cells.
+# Of the samples on each side, in cells.
+OFFSETS = np.array([1, 2, 4, 6, 9, 13, 18, 26], np.float32) / 4
 MEAN_SHIFTS = 3
 GAIN = 3.0  # Most of a glimpse is background, which reads as 0.
 

@@ -92,7 +92,7 @@ CASES = {
     },
     **{
         f"arcade-{game.lower()}": Case(
-            score, "arcade", f"ALE/{game}-v5", (), range(1, 2), episodes=20
+            score, "arcade", f"ALE/{game}-v5", (), range(2, 3), episodes=20
         )
         for game, score in SIMPLE.items()
     },

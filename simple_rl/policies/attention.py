@@ -94,9 +94,11 @@ def marginals(weights: Cells) -> tuple[Float[Array, "batch rows"], Float[Array, 
     return sharp.sum(2), sharp.sum(1)
 
 
-def pooled(grid: Grid, weights: Cells) -> Float[Array, "batch across down channels"]:
-    """The grid's features by their place beside the object."""
-    down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in marginals(weights))
+def pooled(
+    grid: Grid, rows: Float[Array, "batch rows"], columns: Float[Array, "batch columns"]
+) -> Float[Array, "batch across down channels"]:
+    """The grid's features by their place beside the object, given its `marginals`."""
+    down, across = (jnp.tensordot(x, _bands(x.shape[1]), 1) for x in (rows, columns))
     return jnp.einsum("bxc,bycf->bxyf", across, jnp.einsum("byr,brcf->bycf", down, grid))
 
 

@@ -125,15 +125,17 @@ class ConvolutionalTorso(Torso):
         grid, nll = self._grid(stack), jnp.zeros(len(stack))
         views = [grid]
         if self.attention:
-            cell, frames = _cell_side(self.side, self.convolutions), self.background(stack)
-            before, latest = (to_patches(frames[:, n], cell) for n in (-2, -1))
+            cell, foreground = _cell_side(self.side, self.convolutions), self.background(stack)
+            before, latest = (to_patches(foreground[:, n], cell) for n in (-2, -1))
             weights = self.attention.weights(latest)
             nll = self.attention.nll(grid, weights, latest - before, history.actions[:, -1])
             weights = jax.lax.stop_gradient(weights)
-            views = [pooled(grid, weights), *marginals(weights)]
+            rows, columns = marginals(weights)
+            views = [pooled(grid, rows, columns), rows, columns]
             if self.foveated:
-                centre = glimpse.centre(jnp.abs(frames[:, -1]).sum(-1), weights, cell)
-                views.append(_as_motion(glimpse.around(frames, *centre, cell), stack.shape[1]))
+                centre = glimpse.centre(jnp.abs(foreground[:, -1]).sum(-1), weights, cell)
+                around = glimpse.around(foreground, *centre, cell)
+                views.append(_as_motion(around, stack.shape[1]))
         seen = jnp.concatenate([jax.lax.collapse(view, 1) for view in views], axis=-1)
         return self.dense(seen).astype(jnp.float32), nll
 

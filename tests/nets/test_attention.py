@@ -37,8 +37,8 @@ def cell(row, column):
     ],
 )
 def test_a_thing_is_seen_by_where_it_is_beside_oneself(own, other, bands, weight):
-    around = np.asarray(attention.pooled(cell(*other)[..., None], cell(*own)))
     rows, columns = attention.marginals(cell(*own))
+    around = np.asarray(attention.pooled(cell(*other)[..., None], rows, columns))
     assert (np.argwhere(around.reshape(SIDE, SIDE).T) - SIDE // 2).tolist() == [list(bands)]
     assert (around.sum(), rows.argmax(), columns.argmax()) == pytest.approx((weight, *own))
 

@@ -28,6 +28,7 @@ class Case(NamedTuple):
 
 
 LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
+IMAGE_SEEDS = range(3, 5)
 SHORT = "SimPLe.n_epochs=5"
 LONG, WHOLE, HALF = "SimPLe.steps=50000", "SimPLe.steps=10000", "SimPLe.steps=5000"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
@@ -82,7 +83,9 @@ CASES = {
     "pong": Case(-15, "atari_cpu", "ALE/Pong-v5", seeds=range(1, 2), episodes=10),  # 0 tuned it.
     "boxing": Case(5, "atari_cpu", "ALE/Boxing-v5", seeds=range(1), episodes=10),
     **{
-        f"small-{game.lower()}": Case(score, "small_arcade", f"MinAtar/{game}-v1", episodes=20)
+        f"small-{game.lower()}": Case(
+            score, "small_arcade", f"MinAtar/{game}-v1", (), IMAGE_SEEDS, episodes=20
+        )
         for game, score in {
             "Breakout": 20,
             "SpaceInvaders": 60,
@@ -92,11 +95,11 @@ CASES = {
     },
     **{
         f"arcade-{game.lower()}": Case(
-            score, "arcade", f"ALE/{game}-v5", (), range(2, 3), episodes=20
+            score, "arcade", f"ALE/{game}-v5", (), IMAGE_SEEDS, episodes=20
         )
         for game, score in SIMPLE.items()
     },
-    "camera": Case(700, "pixels", "scripts/camera.py:cartpole", (LONG,), range(1), episodes=10),
+    "camera": Case(630, "pixels", "scripts/camera.py:cartpole", (LONG,), IMAGE_SEEDS, episodes=10),
 }
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, ArrayLike, Float, UInt8
 from numpy.typing import NDArray
 
 from simple_rl.nets.convolutions import Grid, to_patches
@@ -58,3 +58,12 @@ def patch_side(shape: FrameShape, given: int | None) -> int:
 
 def cells(shape: FrameShape, side: int) -> tuple[int, int]:
     return -(-shape.height // side), -(-shape.width // side)
+
+
+def as_motion(stacked: Grid, count: int, static_weight: ArrayLike) -> Grid:
+    """The changes between so many frames, and then the latest, fainter. What stands still, such as
+    a score or a wall, tells one moment from another, and so lets a network memorise its steps.
+    """
+    size = stacked.shape[-1] // count
+    changes = stacked[..., size:] - stacked[..., :-size]
+    return jnp.concatenate([changes, static_weight * stacked[..., -size:]], axis=-1)

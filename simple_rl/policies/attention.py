@@ -88,6 +88,12 @@ class Attention(eqx.Module):
         )
 
 
+def peak(weights: Cells, side: int) -> Float[Array, "batch 2"]:
+    """The row and the column, in pixels, of the middle of the cell with the most weight."""
+    best = jnp.divmod(jax.lax.collapse(weights, 1).argmax(1), weights.shape[2])
+    return (jnp.stack(best, axis=-1) + 0.5) * side - 0.5
+
+
 def marginals(weights: Cells) -> tuple[Float[Array, "batch rows"], Float[Array, "batch columns"]]:
     """Sharpened, or a view from there would blur."""
     sharp = weights**2 / (weights**2).sum((1, 2), keepdims=True)

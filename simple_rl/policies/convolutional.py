@@ -20,9 +20,9 @@ from simple_rl.nets import frames, layers
 from simple_rl.nets.convolutions import Convolution, Grid, to_patches
 from simple_rl.nets.frames import Background
 from simple_rl.nets.layers import MLP
-from simple_rl.policies import glimpse
 from simple_rl.policies.actor_critic import ActorCriticSettings, Torso
-from simple_rl.policies.attention import SIDE, Attention, marginals, pooled
+from simple_rl.policies.attention import SIDE, Attention, marginals, peak, pooled
+from simple_rl.policies.glimpse import Glimpse, Offsets
 from simple_rl.policies.mlp import MLPTorso
 from simple_rl.policies.values import BucketHead, ValueHead
 from simple_rl.spaces.layouts import Layouts, frame_of, vector_of
@@ -77,8 +77,8 @@ class ConvolutionalTorso(Torso):
     dense: MLP
     side: int = eqx.field(static=True)
     half_precision: bool = eqx.field(static=True)
-    foveated: bool = eqx.field(static=True)  # Whether it also reads a glimpse.
     attention: Attention | None = None
+    glimpse: Glimpse | None = None  # Of what the attention finds.
 
     @classmethod
     def create(
@@ -91,7 +91,7 @@ class ConvolutionalTorso(Torso):
         width: int,
         half_precision: bool = False,
         attentive: bool = False,
-        foveated: bool = False,
+        offsets: Offsets = (),
     ) -> Self:
         shape = layouts.observation.frame
         assert shape is not None
@@ -101,18 +101,19 @@ class ConvolutionalTorso(Torso):
         for outputs, size, stride in convolutions:
             stack.append(Convolution.create(generator, channels, outputs, size, stride, gain=1.4))
             rows, columns, channels = -(-rows // stride), -(-columns // stride), outputs
-        attention, widths, cell = None, [rows * columns * channels, width], _cell_side(side, stack)
+        attention, glimpse, inputs = None, None, rows * columns * channels
         if attentive:
+            pixels = _cell_side(side, stack) ** 2 * shape.channels
             attention = Attention.create(
-                generator, (rows, columns), cell**2 * shape.channels, channels, layouts.action
+                generator, (rows, columns), pixels, channels, layouts.action
             )
-            widths = [SIDE**2 * channels + rows + columns, width]
-        if foveated := foveated and attentive:  # Its pixels need a second layer to make features.
-            samples = math.prod(len(glimpse.offsets(size, cell)) for size in shape[:2])
-            widths = [widths[0] + samples * count * shape.channels, width, width]
-        dense = MLP.create(generator, widths, layers.normalized_relu)
+            inputs = SIDE**2 * channels + rows + columns
+        if attentive and offsets:
+            glimpse = Glimpse.create(generator, offsets, inputs)
+            inputs = glimpse.width(shape, count)
+        dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
         background = Background.blank(shape)
-        return cls(background, tuple(stack), dense, side, half_precision, foveated, attention)
+        return cls(background, tuple(stack), dense, side, half_precision, attention, glimpse)
 
     def __call__(self, history: History) -> Float[Array, "batch width"]:
         return self.with_loss(history)[0]
@@ -123,7 +124,7 @@ class ConvolutionalTorso(Torso):
         """Its features, and the loss that trains its attention."""
         stack = frame_of(history.observations)
         grid, nll = self._grid(stack), jnp.zeros(len(stack))
-        views = [grid]
+        seen = jax.lax.collapse(grid, 1)
         if self.attention:
             cell, foreground = _cell_side(self.side, self.convolutions), self.background(stack)
             before, latest = (to_patches(foreground[:, n], cell) for n in (-2, -1))
@@ -131,17 +132,15 @@ class ConvolutionalTorso(Torso):
             nll = self.attention.nll(grid, weights, latest - before, history.actions[:, -1])
             weights = jax.lax.stop_gradient(weights)
             rows, columns = marginals(weights)
-            views = [pooled(grid, rows, columns), rows, columns]
-            if self.foveated:
-                centre = glimpse.centre(jnp.abs(foreground[:, -1]).sum(-1), weights, cell)
-                around = glimpse.around(foreground, *centre, cell)
-                views.append(_as_motion(around, stack.shape[1]))
-        seen = jnp.concatenate([jax.lax.collapse(view, 1) for view in views], axis=-1)
+            view = jax.lax.collapse(pooled(grid, rows, columns), 1)
+            seen = jnp.concatenate([view, rows, columns], axis=-1)
+            if self.glimpse:
+                seen = self.glimpse(foreground, peak(weights, cell), seen)
         return self.dense(seen).astype(jnp.float32), nll
 
     def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:
         x = self.background.stacked(stack, self.side)
-        x = _as_motion(x, stack.shape[1]) if self.attention else x
+        x = frames.as_motion(x, stack.shape[1], STATIC_WEIGHT) if self.attention else x
         x = x.astype(jnp.bfloat16) if self.half_precision else x
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))
@@ -153,15 +152,6 @@ class ConvolutionalTorso(Torso):
             if trained
             else dataclasses.replace(self, background=Background.of(statistics.frames))
         )
-
-
-def _as_motion(stacked: Grid, count: int) -> Grid:
-    """The changes between frames, and then the latest, fainter. What stands still, such as a score
-    or a wall, tells one moment from another, and so lets a network memorise its steps.
-    """
-    size = stacked.shape[-1] // count
-    changes = stacked[..., size:] - stacked[..., :-size]
-    return jnp.concatenate([changes, STATIC_WEIGHT * stacked[..., -size:]], axis=-1)
 
 
 def _cell_side(patch: int, convolutions: Sequence[Convolution]) -> int:

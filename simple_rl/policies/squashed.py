@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.config.types import Depth, Weight, Width
+from simple_rl.config.types import Depth, Positive, Weight, Width
 from simple_rl.data.batches import History
 from simple_rl.data.statistics import Statistics
 from simple_rl.nets import layers
@@ -36,9 +37,14 @@ class SquashedPolicy(PolicySettings):
     epsilon: Weight = 0.2
     convolutions: Convolutions | None = None  # With them, it reads images.
     patch: Depth | None = None
-    foveated: bool = False  # With several frames, it also reads a glimpse of what it moves.
+    # With several frames, it also samples them at these distances from what it moves, in pixels.
+    glimpse: tuple[Positive, ...] = ()
 
     reads_mixed = True
+
+    def __post_init__(self) -> None:
+        if any(near >= far for near, far in pairwise(self.glimpse)):
+            raise ValueError(f"glimpse must rise, unlike {self.glimpse}")
 
     @property
     def reads_images(self) -> bool:  # type: ignore[override]
@@ -49,7 +55,7 @@ class SquashedPolicy(PolicySettings):
         if self.convolutions is not None:
             sizes = self.frames, self.patch, self.convolutions, self.width
             encoder = ConvolutionalTorso.create(
-                generator, layouts, *sizes, attentive=self.frames > 1, foveated=self.foveated
+                generator, layouts, *sizes, attentive=self.frames > 1, offsets=tuple(self.glimpse)
             )
             inputs += self.width
         widths = [inputs, *[self.width] * self.depth]

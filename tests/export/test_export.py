@@ -96,8 +96,8 @@ CASES = {
         SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 2),)),
         Codecs.of(ROBOT, spaces.Box(-1, 1, (2,)), Images(9)),
     ),
-    "foveated": lambda: (
-        SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 1),), patch=3, foveated=True),
+    "glimpse": lambda: (
+        SquashedPolicy(width=8, frames=2, convolutions=((4, 3, 1),), patch=3, glimpse=(1, 3)),
         Codecs.of(spaces.Box(0, 255, (12, 10, 3), np.uint8), spaces.Box(0, 1, (2,)), Images()),
     ),
     "video": lambda: (

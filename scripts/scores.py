@@ -29,6 +29,7 @@ class Case(NamedTuple):
 
 LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
 IMAGE_SEEDS = range(3, 5)
+ATARI_SEEDS = range(5, 7)  # Earlier ones informed the preset.
 SHORT = "SimPLe.n_epochs=5"
 LONG, WHOLE, HALF = "SimPLe.steps=50000", "SimPLe.steps=10000", "SimPLe.steps=5000"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"
@@ -95,11 +96,11 @@ CASES = {
     },
     **{
         f"arcade-{game.lower()}": Case(
-            score, "arcade", f"ALE/{game}-v5", (), IMAGE_SEEDS, episodes=20
+            score, "arcade", f"ALE/{game}-v5", (), ATARI_SEEDS, episodes=20
         )
         for game, score in SIMPLE.items()
     },
-    "camera": Case(630, "pixels", "scripts/camera.py:cartpole", (LONG,), IMAGE_SEEDS, episodes=10),
+    "camera": Case(700, "pixels", "scripts/camera.py:cartpole", (LONG,), IMAGE_SEEDS, episodes=10),
 }
 
 

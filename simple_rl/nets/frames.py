@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, UInt8
+from jaxtyping import Array, Float, UInt8
 from numpy.typing import NDArray
 
 from simple_rl.nets.convolutions import Grid, to_patches
@@ -13,6 +13,7 @@ from simple_rl.trainer.tasks import Frozen
 
 CELLS = 12  # Along a frame's longer side, unless a patch size is given.
 KNEE = 0.7  # The contrast that is given half of the largest size. A contrast of 1 stays 1.
+STATIC_WEIGHT = 0.5
 
 
 class Background(Frozen):
@@ -60,10 +61,10 @@ def cells(shape: FrameShape, side: int) -> tuple[int, int]:
     return -(-shape.height // side), -(-shape.width // side)
 
 
-def as_motion(stacked: Grid, count: int, static_weight: ArrayLike) -> Grid:
+def as_motion(stacked: Grid, count: int) -> Grid:
     """The changes between so many frames, and then the latest, fainter. What stands still, such as
     a score or a wall, tells one moment from another, and so lets a network memorise its steps.
     """
     size = stacked.shape[-1] // count
     changes = stacked[..., size:] - stacked[..., :-size]
-    return jnp.concatenate([changes, static_weight * stacked[..., -size:]], axis=-1)
+    return jnp.concatenate([changes, STATIC_WEIGHT * stacked[..., -size:]], axis=-1)

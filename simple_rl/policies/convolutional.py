@@ -27,7 +27,8 @@ from simple_rl.policies.mlp import MLPTorso
 from simple_rl.policies.values import BucketHead, ValueHead
 from simple_rl.spaces.layouts import Layouts, frame_of, vector_of
 
-STATIC_WEIGHT = 0.5
+# Where only the attention's loss needs the convolutions, one example in so many will do.
+ATTENTION_STRIDE = 4
 
 # The channels, size and stride of each layer, over the grid of patches.
 Convolutions = tuple[tuple[Width, Depth, Depth], ...]
@@ -92,6 +93,7 @@ class ConvolutionalTorso(Torso):
         half_precision: bool = False,
         attentive: bool = False,
         offsets: Offsets = (),
+        bottleneck: int = 0,
     ) -> Self:
         shape = layouts.observation.frame
         assert shape is not None
@@ -109,8 +111,8 @@ class ConvolutionalTorso(Torso):
             )
             inputs = SIDE**2 * channels + rows + columns
         if attentive and offsets:
-            glimpse = Glimpse.create(generator, offsets, inputs)
-            inputs = glimpse.width(shape, count)
+            glimpse = Glimpse.create(generator, offsets, inputs, bottleneck)
+            inputs = bottleneck + glimpse.width(shape, count)
         dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
         background = Background.blank(shape)
         return cls(background, tuple(stack), dense, side, half_precision, attention, glimpse)
@@ -129,7 +131,10 @@ class ConvolutionalTorso(Torso):
             cell, foreground = _cell_side(self.side, self.convolutions), self.background(stack)
             before, latest = (to_patches(foreground[:, n], cell) for n in (-2, -1))
             weights = self.attention.weights(latest)
-            nll = self.attention.nll(grid, weights, latest - before, history.actions[:, -1])
+            stride = ATTENTION_STRIDE if self.glimpse and not self.glimpse.bottleneck else 1
+            some = grid if stride == 1 else self._grid(stack[::stride])
+            evidence = (x[::stride] for x in (weights, latest - before, history.actions[:, -1]))
+            nll = self.attention.nll(some, *evidence).repeat(stride)[: len(stack)]
             weights = jax.lax.stop_gradient(weights)
             rows, columns = marginals(weights)
             view = jax.lax.collapse(pooled(grid, rows, columns), 1)
@@ -140,7 +145,7 @@ class ConvolutionalTorso(Torso):
 
     def _grid(self, stack: UInt8[Array, "batch frames *frame"]) -> Grid:
         x = self.background.stacked(stack, self.side)
-        x = frames.as_motion(x, stack.shape[1], STATIC_WEIGHT) if self.attention else x
+        x = frames.as_motion(x, stack.shape[1]) if self.attention else x
         x = x.astype(jnp.bfloat16) if self.half_precision else x
         for convolution in self.convolutions:
             x = jax.nn.relu(convolution(x))

@@ -21,13 +21,9 @@ from simple_rl.nets.layers import MLP
 from simple_rl.spaces.images import FrameShape
 
 MEAN_SHIFTS = 4
-# As multiples of the first offset: the mean shift's bandwidth, and how far what stands still is
-# seen. Beyond that only motion is, since a score in a corner lets a network memorise its steps.
-BANDWIDTH, STATIC_RANGE = 3.0, 6.0
-STATIC_WEIGHT = 0.3
+BANDWIDTH = 3.0  # Of the mean shift, as a multiple of the first offset.
 GAIN = 3.0  # Most of a glimpse is background, which reads as 0.
-# The convolutions' features pass a bottleneck, or they would drown the few that are exact.
-CONTEXT_WIDTH, CONTEXT_WEIGHT = 32, 0.5
+CONTEXT_WEIGHT = 0.5
 
 Offsets = tuple[float, ...]  # In pixels, of the samples on each side of the centre.
 Foreground = Float[Array, "batch frames height width channels"]
@@ -35,16 +31,21 @@ Points = Float[Array, "batch 2"]  # A row and a column.
 
 
 class Glimpse(eqx.Module):
-    context: MLP
+    bottleneck: MLP | None  # Of the convolutions' features, which would drown the exact few.
     offsets: Offsets = eqx.field(static=True)
 
     @classmethod
-    def create(cls, generator: np.random.Generator, offsets: Offsets, context: int) -> Self:
-        return cls(MLP.create(generator, [context, CONTEXT_WIDTH], layers.normalized_relu), offsets)
+    def create(
+        cls, generator: np.random.Generator, offsets: Offsets, context: int, bottleneck: int
+    ) -> Self:
+        if not bottleneck:
+            return cls(None, offsets)
+        return cls(MLP.create(generator, [context, bottleneck], layers.normalized_relu), offsets)
 
     def width(self, shape: FrameShape, frames: int) -> int:
+        """Without the bottleneck's."""
         samples = math.prod(len(_samples(self.offsets, pixels)) for pixels in shape[:2])
-        return CONTEXT_WIDTH + frames * (2 + samples * shape.channels)
+        return frames * (2 + samples * shape.channels)
 
     def __call__(
         self, foreground: Foreground, start: Points, context: Float[Array, "batch context"]
@@ -53,17 +54,12 @@ class Glimpse(eqx.Module):
         size = foreground.shape[2:4]
         path = tracked(foreground, start, BANDWIDTH * self.offsets[0])
         centre, moves = path[:, -1], jnp.diff(path, axis=1)
-        down, across = (
-            np.exp(-0.5 * (_samples(self.offsets, pixels) / STATIC_RANGE / self.offsets[0]) ** 2)
-            for pixels in size
-        )
         view = around(foreground, centre, self.offsets)
-        nearness = STATIC_WEIGHT * np.outer(down, across)[..., None]
         parts = (
-            CONTEXT_WEIGHT * self.context(context),
+            *([CONTEXT_WEIGHT * self.bottleneck(context)] if self.bottleneck else []),
             4 * centre / np.array(size, np.float32) - 2,
             3 * jax.nn.soft_sign(moves / 1.5),  # Both a tenth of a pixel and ten must show.
-            GAIN * as_motion(view, path.shape[1], nearness),
+            GAIN * as_motion(view, path.shape[1]),
         )
         return jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=-1)
 

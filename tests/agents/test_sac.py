@@ -170,12 +170,14 @@ def after(steps, buffer):
     return eqx.tree_at(lambda x: x.steps.size, buffer, jnp.int32(steps))
 
 
-def test_targets_begin_long_and_shorten():
+def test_targets_begin_long_and_shorten_as_rewards_come():
     codecs = Codecs.of(spaces.Discrete(2), spaces.Discrete(2))
     buffer = replay_of(codecs, [episode([0, 1, 0], [0, 0])]).buffer()
     found = [
-        SAC(steps=2, extra_steps=8)._steps(codecs.layouts.action, after(size, buffer))
-        for size in np.array([0, 1, 2, 10]) * sac.EXTRA_STEPS_HALF_LIFE
+        SAC(steps=2, extra_steps=8)._steps(
+            codecs.layouts.action, eqx.tree_at(lambda x: x.rewarded_steps, buffer, rewarded)
+        )
+        for rewarded in np.array([0, 1, 2, 10]) * sac.EXTRA_STEPS_HALF_LIFE
     ]
     assert found == [(10, 10), (6, 10), (4, 10), (2, 10)]
 

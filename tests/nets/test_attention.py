@@ -70,9 +70,11 @@ def test_the_loss_is_the_cost_of_each_entry_and_none_where_no_action_came_before
 
 
 @pytest.mark.parametrize(
-    "space", [spaces.Discrete(3), spaces.Box(-1, 1, (1,))], ids=["class", "real"]
+    ("space", "offsets"),
+    [(spaces.Discrete(3), ()), (spaces.Box(-1, 1, (1,)), ()), (spaces.Discrete(3), (1, 2))],
+    ids=["class", "real", "from a part of each batch"],
 )
-def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(space):
+def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(space, offsets):
     generator, count = np.random.default_rng(0), 400
     rows, columns = generator.integers(1, [[[8]], [[11]]], (2, count, 3))
     moves = generator.integers(-1, 2, (count, 3))
@@ -83,7 +85,9 @@ def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(spa
     actions = moves[:, ours] + isinstance(space, spaces.Discrete)
     history = History(frames, np.float32(actions).reshape(count, 1, 1))
     layouts = Codecs.of(spaces.Box(0, 1, (*SHAPE, 3), bool), space, Images()).layouts
-    torso = ConvolutionalTorso.create(generator, layouts, 2, 1, ((8, 3, 1),), 4, attentive=True)
+    torso = ConvolutionalTorso.create(
+        generator, layouts, 2, 1, ((8, 3, 1),), 4, attentive=True, offsets=offsets
+    )
     task = Task(lambda x, batch, _: {"loss": x.with_loss(batch)[1]}, lambda batch, *_: batch)
 
     def step(state, chosen):

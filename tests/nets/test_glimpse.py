@@ -35,19 +35,12 @@ def test_the_centre_is_that_of_the_attended_object_to_a_fraction_of_a_pixel(own)
     np.testing.assert_allclose(found[0], path, atol=0.05)
 
 
-def test_far_from_the_object_only_motion_is_seen():
-    view = glimpse.Glimpse.create(np.random.default_rng(0), OFFSETS, context=1)
-
-    def effect(*others):
-        both = np.stack([[blob(40, 8)] * 2, [blob(40, 8) + other for other in others]])
-        alone, beside = view(
-            both[:, :, 0, ..., None], np.float32([[40, 8]] * 2), np.ones((2, 1), "f")
-        )
-        return np.abs(alone - beside).max()
-
-    assert effect(blob(5, 35), blob(5, 35)) < 1e-3
-    assert effect(0, blob(5, 35)) > 0.5
-    assert effect(blob(40, 18), blob(40, 18)) > 0.1
+@pytest.mark.parametrize("bottleneck", [0, 4])
+def test_the_convolutions_are_read_only_through_a_bottleneck(bottleneck):
+    view = glimpse.Glimpse.create(np.random.default_rng(0), OFFSETS, 3, bottleneck)
+    frames = np.broadcast_to(blob(40, 8)[..., None], (2, 2, HEIGHT, WIDTH, 1))
+    one, other = view(frames, np.float32([[40, 8]] * 2), np.eye(2, 3, dtype="f"))
+    assert np.array_equal(one, other) == (bottleneck == 0)
 
 
 def test_things_that_stand_alike_look_alike_wherever_the_patches_fall():

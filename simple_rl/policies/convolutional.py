@@ -112,7 +112,7 @@ class ConvolutionalTorso(Torso):
             inputs = SIDE**2 * channels + rows + columns
         if attentive and offsets:
             glimpse = Glimpse.create(generator, offsets, inputs, bottleneck)
-            inputs = bottleneck + glimpse.width(shape, count)
+            inputs = glimpse.width(shape, count)
         dense = MLP.create(generator, [inputs, width], layers.normalized_relu)
         background = Background.blank(shape)
         return cls(background, tuple(stack), dense, side, half_precision, attention, glimpse)

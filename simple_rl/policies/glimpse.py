@@ -43,9 +43,9 @@ class Glimpse(eqx.Module):
         return cls(MLP.create(generator, [context, bottleneck], layers.normalized_relu), offsets)
 
     def width(self, shape: FrameShape, frames: int) -> int:
-        """Without the bottleneck's."""
+        context = len(self.bottleneck.layers[-1].bias) if self.bottleneck else 0
         samples = math.prod(len(_samples(self.offsets, pixels)) for pixels in shape[:2])
-        return frames * (2 + samples * shape.channels)
+        return context + frames * (2 + samples * shape.channels)
 
     def __call__(
         self, foreground: Foreground, start: Points, context: Float[Array, "batch context"]

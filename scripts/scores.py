@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 LATER_SEEDS = range(3, 6)  # Where the first three informed the preset.
 IMAGE_SEEDS = range(3, 5)
-ATARI_SEEDS = range(7, 9)  # Earlier ones informed the preset.
+ATARI_SEEDS = range(8, 10)  # Earlier ones informed the preset.
 SHORT = "SimPLe.n_epochs=5"
 LONG, WHOLE, HALF = "SimPLe.steps=50000", "SimPLe.steps=10000", "SimPLe.steps=5000"
 OFFLINE = "SimPLe.real_steps_per_epoch=0"

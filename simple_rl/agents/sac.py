@@ -50,7 +50,7 @@ FIRST_TEMPERATURE, TEMPERATURE_RATE = 0.02, 0.01
 EARLY_STEPS, EARLY_FACTOR = 700, 6  # The first real steps get more iterations each.
 # In real steps. Where an episode can end, exploring soon costs more than it finds.
 EXPLORATION_HALF_LIFE, HALF_LIFE_WITH_ENDINGS, IMITATION_HALF_LIFE = 6000, 1000, 3000
-EXTRA_STEPS_HALF_LIFE = 200  # In rewarded steps.
+EXTRA_STEPS_HALF_LIFE = 600  # In rewarded steps.
 # Target entropies while nothing is known, in the units of `entropy` and `class_entropy`.
 EXPLORING_ENTROPY, EXPLORING_CLASS_ENTROPY = 0.2, 0.4
 OFFLINE_ITERATIONS = 1000  # In each epoch.

@@ -27,9 +27,6 @@ from simple_rl.policies.mlp import MLPTorso
 from simple_rl.policies.values import BucketHead, ValueHead
 from simple_rl.spaces.layouts import Layouts, frame_of, vector_of
 
-# Where only the attention's loss needs the convolutions, one example in so many will do.
-ATTENTION_STRIDE = 4
-
 # The channels, size and stride of each layer, over the grid of patches.
 Convolutions = tuple[tuple[Width, Depth, Depth], ...]
 
@@ -93,7 +90,7 @@ class ConvolutionalTorso(Torso):
         half_precision: bool = False,
         attentive: bool = False,
         offsets: Offsets = (),
-        bottleneck: int = 0,
+        bottleneck: int = 1,
     ) -> Self:
         shape = layouts.observation.frame
         assert shape is not None
@@ -131,10 +128,7 @@ class ConvolutionalTorso(Torso):
             cell, foreground = _cell_side(self.side, self.convolutions), self.background(stack)
             before, latest = (to_patches(foreground[:, n], cell) for n in (-2, -1))
             weights = self.attention.weights(latest)
-            stride = ATTENTION_STRIDE if self.glimpse and not self.glimpse.bottleneck else 1
-            some = grid if stride == 1 else self._grid(stack[::stride])
-            evidence = (x[::stride] for x in (weights, latest - before, history.actions[:, -1]))
-            nll = self.attention.nll(some, *evidence).repeat(stride)[: len(stack)]
+            nll = self.attention.nll(grid, weights, latest - before, history.actions[:, -1])
             weights = jax.lax.stop_gradient(weights)
             rows, columns = marginals(weights)
             view = jax.lax.collapse(pooled(grid, rows, columns), 1)

@@ -31,19 +31,17 @@ Points = Float[Array, "batch 2"]  # A row and a column.
 
 
 class Glimpse(eqx.Module):
-    bottleneck: MLP | None  # Of the convolutions' features, which would drown the exact few.
+    bottleneck: MLP  # Of the convolutions' features, which would drown the exact few.
     offsets: Offsets = eqx.field(static=True)
 
     @classmethod
     def create(
         cls, generator: np.random.Generator, offsets: Offsets, context: int, bottleneck: int
     ) -> Self:
-        if not bottleneck:
-            return cls(None, offsets)
         return cls(MLP.create(generator, [context, bottleneck], layers.normalized_relu), offsets)
 
     def width(self, shape: FrameShape, frames: int) -> int:
-        context = len(self.bottleneck.layers[-1].bias) if self.bottleneck else 0
+        context = len(self.bottleneck.layers[-1].bias)
         samples = math.prod(len(_samples(self.offsets, pixels)) for pixels in shape[:2])
         return context + frames * (2 + samples * shape.channels)
 
@@ -56,7 +54,7 @@ class Glimpse(eqx.Module):
         centre, moves = path[:, -1], jnp.diff(path, axis=1)
         view = around(foreground, centre, self.offsets)
         parts = (
-            *([CONTEXT_WEIGHT * self.bottleneck(context)] if self.bottleneck else []),
+            CONTEXT_WEIGHT * self.bottleneck(context),
             4 * centre / np.array(size, np.float32) - 2,
             3 * jax.nn.soft_sign(moves / 1.5),  # Both a tenth of a pixel and ten must show.
             GAIN * as_motion(view, path.shape[1]),

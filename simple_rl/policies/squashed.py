@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from simple_rl.config.types import Count, Depth, Positive, Weight, Width
+from simple_rl.config.types import Depth, Positive, Weight, Width
 from simple_rl.data.batches import History
 from simple_rl.data.statistics import Statistics
 from simple_rl.nets import layers
@@ -39,7 +39,7 @@ class SquashedPolicy(PolicySettings):
     patch: Depth | None = None
     # With several frames, it also samples them at these distances from what it moves, in pixels.
     glimpse: tuple[Positive, ...] = ()
-    bottleneck: Count = 32  # The convolutions' features that it reads beside a glimpse.
+    bottleneck: Width = 32  # The convolutions' features that it reads beside a glimpse.
 
     reads_mixed = True
 

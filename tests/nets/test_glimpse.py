@@ -35,12 +35,11 @@ def test_the_centre_is_that_of_the_attended_object_to_a_fraction_of_a_pixel(own)
     np.testing.assert_allclose(found[0], path, atol=0.05)
 
 
-@pytest.mark.parametrize("bottleneck", [0, 4])
-def test_the_convolutions_are_read_only_through_a_bottleneck(bottleneck):
-    view = glimpse.Glimpse.create(np.random.default_rng(0), OFFSETS, 3, bottleneck)
+def test_the_convolutions_reach_only_as_many_features_as_the_bottleneck_has():
+    view = glimpse.Glimpse.create(np.random.default_rng(0), OFFSETS, context=30, bottleneck=4)
     frames = np.broadcast_to(blob(40, 8)[..., None], (2, 2, HEIGHT, WIDTH, 1))
-    one, other = view(frames, np.float32([[40, 8]] * 2), np.eye(2, 3, dtype="f"))
-    assert np.array_equal(one, other) == (bottleneck == 0)
+    one, other = view(frames, np.float32([[40, 8]] * 2), np.eye(2, 30, dtype="f"))
+    assert 0 < np.count_nonzero(one != other) <= 4
 
 
 def test_things_that_stand_alike_look_alike_wherever_the_patches_fall():

@@ -18,7 +18,8 @@ from simple_rl.logs.settings import Log
 from simple_rl.logs.tables import NUMBER, ROW
 
 BAD_QUALITY = r"(?i)^(bad|uncertain|questionable|invalid|fail|fault|err|comm|not|no data|stale)"
-GOOD_OPC_CODE = 192
+# OPC DA's "good" and "local override", each with its limit bits. Elsewhere 0 may mean good.
+GOOD_OPC_CODES = [*range(192, 196), *range(216, 220)]
 SLACK = 0.05  # An action may pass its bounds by this share of their range, and is then clipped.
 SHOWN = 8  # Runs of row numbers in a message.
 
@@ -48,17 +49,19 @@ def read(path: Path, log: Log, notes: list[str], seen: set[str]) -> list[Channel
     mark = log.decimal or numbers.decimal_mark(table.head, table.separator)
     width = len(places.header.names)
     seen.update(places.header.names)
-    parts, tags = defaultdict(list), dict[str, str]()
+    parts, tags, opc = defaultdict(list), dict[str, str](), set[int]()
     for chunk in table.chunks(width + 1):
         texts = (pl.col(str(x)).str.strip_chars().replace("", None) for x in (*used, width))
         exact = pl.selectors.by_name([f"{x}{NUMBER}" for x in used], require_all=False)
         chunk = chunk.filter(pl.col(ROW) > places.header.row).select(ROW, *texts, exact)
         cells = chunk.filter(pl.any_horizontal(pl.col([*map(str, used)]).is_not_null())).collect()
+        opc |= {x for x in places.flags.values() if _codes(cells, x).is_in(GOOD_OPC_CODES).any()}
         for names, rows in _by_tag(cells, places, tags, seen):
             parts[names].append(_parsed(rows, names, places, mark, log))
     if not parts:
         raise headers.missing(log.channels[0], seen)
-    return [_checked(path, pl.concat(parts.pop(x)), x, log, notes) for x in list(parts)]
+    coded = {name for name, place in places.values.items() if places.flags.get(place) in opc}
+    return [_checked(path, pl.concat(parts.pop(x)), x, coded, log, notes) for x in list(parts)]
 
 
 def _listed(rows: NDArray[Any]) -> str:
@@ -102,7 +105,10 @@ def _parsed(
             rest = numbers.parse(text.set(exact.is_not_null(), None), mark, bool(log.decimal))
             values = np.where(exact.is_null(), rest, exact.fill_nan(BAD))
         if place in places.flags:
-            values = np.where(_is_bad(cells[str(places.flags[place])]), BAD, values)
+            flags = places.flags[place]
+            is_bad = cells[str(flags)].str.contains(BAD_QUALITY).fill_null(False)
+            values = np.where(is_bad, BAD, values)
+            found[f"low {number}"] = (_codes(cells, flags) < GOOD_OPC_CODES[0]).fill_null(False)
         found[f"value {number}"] = pl.Series(np.where(spilled, BAD, values), dtype=pl.Float32)
     # As categories, a long table's times take little room. A workbook gives a date its midnight,
     # and a time of day its first date.
@@ -122,16 +128,21 @@ def _equals(text: pl.Series, wanted: str | float) -> NDArray[np.float64]:
     return np.where(np.isnan(values), np.nan, values == wanted)
 
 
-def _is_bad(flags: pl.Series) -> NDArray[np.bool_]:
-    codes = flags.cast(pl.Float64, strict=False)
-    by_code = (codes < GOOD_OPC_CODE) & (codes == GOOD_OPC_CODE).any()
-    return (flags.str.contains(BAD_QUALITY) | by_code).fill_null(False).to_numpy()
+def _codes(cells: pl.DataFrame, place: int) -> pl.Series:
+    return cells[str(place)].cast(pl.Float64, strict=False).cast(pl.Int64, strict=False)
 
 
 def _checked(
-    path: Path, frame: pl.DataFrame, names: tuple[str, ...], log: Log, notes: list[str]
+    path: Path,
+    frame: pl.DataFrame,
+    names: tuple[str, ...],
+    coded: set[str],
+    log: Log,
+    notes: list[str],
 ) -> Channels:
-    """With failed sensors marked, and actions within their bounds."""
+    """With failed sensors marked, and actions within their bounds. The quality of those that are
+    `coded` is an OPC code, which only the whole file can tell.
+    """
     labels = (frame.get_column(x, default=None) for x in ("time", "episode"))
     found, spilled = Channels(path, frame[ROW].to_numpy(), {}, *labels), frame["spilled"].to_numpy()
     if spilled.sum() > len(spilled) / 2:
@@ -143,6 +154,8 @@ def _checked(
     for number, name in enumerate(names):
         values = frame.drop_in_place(f"value {number}").to_numpy(writable=True)
         values[values == -BAD] = BAD
+        if name in coded:
+            values[frame[f"low {number}"].to_numpy()] = BAD
         notes += found.note(f"masked, as {name!r} is bad or no number", (values == BAD) & ~spilled)
         if valid := log.valid.get(name):
             failed = np.isfinite(values) & (values != values.clip(*np.array(valid, "f")))

@@ -178,6 +178,7 @@ def test_a_bad_reading_is_masked_and_a_bad_action_ends_a_sequence(tmp_path, cell
     [
         (beside("Level_Quality", ["Good", "Bad Input", *["Good"] * 6]), {}),
         (beside("Quality", [192, 0, *[192] * 6]), {}),
+        (beside("Quality", [216, 24, *[216] * 6]), {}),
         (
             [x.replace("1001.25", "0").replace("1001.75", "0") for x in lines()],
             {"valid": {"level": (1, 2000)}},
@@ -187,6 +188,13 @@ def test_a_bad_reading_is_masked_and_a_bad_action_ends_a_sequence(tmp_path, cell
 def test_a_failed_sensor_is_masked(tmp_path, content, settings):
     found = levels(read(tmp_path, content, **settings))
     np.testing.assert_equal(found, [[LEVELS[0], np.nan, *LEVELS[2:]]])
+
+
+def test_the_whole_file_tells_whether_a_quality_of_zero_is_bad(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK_BYTES", 40)
+    assert levels(read(tmp_path, beside("Quality", [0] * 8))) == [LEVELS]
+    record = read(tmp_path, beside("Quality", [192, 0, 0, 0, 0, 192, 192, 192]))
+    np.testing.assert_equal(levels(record), [[LEVELS[0], *[np.nan] * 4, *LEVELS[5:]]])
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_the_loss_is_the_cost_of_each_entry_and_none_where_no_action_came_before
 @pytest.mark.parametrize(
     ("space", "offsets"),
     [(spaces.Discrete(3), ()), (spaces.Box(-1, 1, (1,)), ()), (spaces.Discrete(3), (1, 2))],
-    ids=["class", "real", "from a part of each batch"],
+    ids=["class", "real", "beside a glimpse"],
 )
 def test_it_finds_what_the_actions_move_among_things_that_move_by_themselves(space, offsets):
     generator, count = np.random.default_rng(0), 400
